@@ -1,0 +1,55 @@
+// AMD's instructions, one thin wrapper each. host/amd_model.h models the same functions.
+// Each product is d += a b on a 16 x 16 block, with operands given as a lane's registers.
+#pragma once
+
+namespace pk::isa {
+
+template <class T, int N> using Native = T __attribute__((ext_vector_type(N)));
+
+template <class T> PK_DEVICE T as(const void* registers) {
+  T value;
+  __builtin_memcpy(&value, registers, sizeof(T));
+  return value;
+}
+
+#define PK_PRODUCT(name, Total, Sums, Operand, ...)                        \
+  PK_DEVICE void name(Total* d, const uint32* left, const uint32* right) { \
+    const auto a = as<Operand>(left), b = as<Operand>(right);              \
+    const auto c = as<Native<Total, Sums>>(d);                             \
+    const auto result = __VA_ARGS__;                                       \
+    PK_UNROLL for (int e = 0; e < Sums; ++e) d[e] = result[e];             \
+  }
+
+template <int N> using Halves = Native<_Float16, N>;
+template <int N> using Shorts = Native<short, N>;
+template <int N> using Ints = Native<int, N>;
+
+#if defined(PK_MATRIX_MFMA)
+PK_PRODUCT(product_f16, float, 4, Halves<4>, __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, 0, 0, 0))
+PK_PRODUCT(product_bf16, float, 4, Shorts<4>, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, 0, 0, 0))
+#if PK_GENERATION >= 3
+PK_PRODUCT(product_i8, int, 4, long, __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, c, 0, 0, 0))
+#else
+PK_PRODUCT(product_i8, int, 4, int, __builtin_amdgcn_mfma_i32_16x16x16i8(a, b, c, 0, 0, 0))
+#endif
+#elif defined(PK_MATRIX_WMMA) && PK_GENERATION == 3
+PK_PRODUCT(product_f16, float, 8, Halves<16>, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c))
+PK_PRODUCT(product_bf16, float, 8, Shorts<16>, __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c))
+PK_PRODUCT(product_i8, int, 8, Ints<4>, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, a, true, b, c, false))
+#elif defined(PK_MATRIX_WMMA)
+PK_PRODUCT(product_f16, float, 8, Halves<8>, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c))
+PK_PRODUCT(product_bf16, float, 8, Shorts<8>, __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c))
+PK_PRODUCT(product_i8, int, 8, Ints<2>, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, a, true, b, c, false))
+#endif
+#undef PK_PRODUCT
+
+#if defined(PK_COPY_LDS_DIRECT)
+// Each lane's 4 bytes land at wave_base + 4 * lane.
+PK_DEVICE void global_load_lds(void* wave_base, const void* from) {
+  __builtin_amdgcn_global_load_lds((__attribute__((address_space(1))) void*)from,
+                                   (__attribute__((address_space(3))) void*)wave_base, 4, 0, 0);
+}
+PK_DEVICE void wait_for_loads() { asm volatile("s_waitcnt vmcnt(0)" ::: "memory"); }
+#endif
+
+}  // namespace pk::isa

@@ -1,0 +1,20 @@
+// Loads that go straight to LDS on CDNA 3 and later.
+#pragma once
+
+namespace pk::detail {
+
+struct Copier {
+  static constexpr int bytes = 4, adjacent_lanes = wave_size;
+  // At 4 bytes a lane they take four times the instructions, so rings go through registers instead.
+  static constexpr bool feeds_rings = false, uses_tensor_maps = false;
+  struct TensorMap {};
+
+  static PK_DEVICE void start(void* to, const void* from) {
+    isa::global_load_lds(static_cast<uint8*>(to) - bytes * lane_index(), from);
+  }
+  static PK_DEVICE void commit() {}
+  // The hardware counts loads, not groups, so every wait is for all of them.
+  template <int Pending> static PK_DEVICE void wait() { isa::wait_for_loads(); }
+};
+
+}  // namespace pk::detail

@@ -1,0 +1,89 @@
+// The header's primitives under hipRTC. They are all compiler builtins, so a bare clang can build them too.
+#pragma once
+
+#define PK_DEVICE __attribute__((device, always_inline)) inline
+#define PK_UNROLL _Pragma("unroll")
+#define PK_ROLLED _Pragma("nounroll")
+#define PK_MEMCPY __builtin_memcpy
+#define PK_GLOBAL_TABLE __attribute__((device)) constexpr
+
+// A compute unit has four SIMDs, and the register budget is stated as waves on each.
+#define PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                         \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads),                           \
+                            amdgpu_waves_per_eu(((threads) * (resident_blocks) - 1) / (4 * PK_WAVE_SIZE) + 1))) \
+  void name(const Args args) {                                                                         \
+    pk_body_##name(args, *pk::dynamic_shared<Shared>());                                               \
+  }
+#define PK_EXPORT(name, ...) \
+  extern "C" { __attribute__((device, used)) pk::detail::Manifest pk_manifest = __VA_ARGS__; }
+
+#if defined(PK_MATRIX_ALIAS)
+#include <rocwmma/rocwmma.hpp>
+namespace pk {
+namespace vendor_wmma = rocwmma;
+using vendor_half = rocwmma::float16_t;
+using vendor_bfloat16 = rocwmma::bfloat16_t;
+constexpr int vendor_int8_k = 32;  // the least that CDNA 3 has
+}  // namespace pk
+#endif
+
+#include "pk/base.h"
+#include "amd/builtins.h"
+#include "common/software_bfloat16.h"
+
+extern __attribute__((shared, aligned(1024))) unsigned char pk_dynamic_shared[];
+
+namespace pk {
+
+#define PK_BY_AXIS(builtin) (axis == 0 ? builtin##_x() : axis == 1 ? builtin##_y() : builtin##_z())
+PK_DEVICE int thread_index(int axis = 0) { return PK_BY_AXIS(__builtin_amdgcn_workitem_id); }
+PK_DEVICE int block_index(int axis = 0) { return PK_BY_AXIS(__builtin_amdgcn_workgroup_id); }
+PK_DEVICE int block_size(int axis = 0) { return PK_BY_AXIS(__builtin_amdgcn_workgroup_size); }
+PK_DEVICE int block_count(int axis = 0) { return PK_BY_AXIS(__builtin_amdgcn_grid_size) / uint32(block_size(axis)); }
+#undef PK_BY_AXIS
+
+PK_DEVICE int lane_index() {
+  const uint32 below = __builtin_amdgcn_mbcnt_lo(~0u, 0);
+  return wave_size == 32 ? below : __builtin_amdgcn_mbcnt_hi(~0u, below);
+}
+
+template <class T> PK_DEVICE T* dynamic_shared() { return reinterpret_cast<T*>(pk_dynamic_shared); }
+
+PK_DEVICE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+PK_DEVICE void sync_wave() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+PK_DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
+PK_DEVICE float min(float a, float b) { return __builtin_fminf(a, b); }
+PK_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+PK_DEVICE float log2(float x) { return __builtin_log2f(x); }
+PK_DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+PK_DEVICE float reciprocal(float x) { return 1.0f / x; }
+
+template <class T> PK_DEVICE T atomic_add(T* to, T value) {
+  return __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, /*the whole device*/ 4);
+}
+
+namespace detail {
+
+PK_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __builtin_amdgcn_ds_bpermute(4 * from_lane, value); }
+PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return shuffle(value, lane_index() ^ mask); }
+PK_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+PK_DEVICE void sync_first_threads(int) { sync_block(); }  // no block has other threads here
+PK_DEVICE void expect_aligned(const void*, int) {}
+
+PK_DEVICE float half_to_float(uint16 bits) { return bit_cast<_Float16>(bits); }
+PK_DEVICE uint32 round_to_half2(float low, float high) {
+  return bit_cast<uint32>(isa::Native<_Float16, 2>{_Float16(low), _Float16(high)});
+}
+
+}  // namespace detail
+}  // namespace pk

@@ -1,0 +1,104 @@
+// The alias lowering: pk::wmma *is* the vendor's wmma library, and tiles are made of its fragments.
+// Their layout is opaque, so coordinates are learnt at run time and conversions go through shared memory.
+#pragma once
+
+#if defined(PK_PLATFORM_HOST)
+#include "host/scrambled_wmma.h"
+#endif
+
+namespace pk {
+
+namespace wmma = vendor_wmma;
+
+template <class T> constexpr int wmma_k = is_same<T, int8> ? vendor_int8_k : 16;
+
+namespace detail {
+
+template <class T> struct alignas(32) IndexMatrix {
+  T x[256];
+  constexpr IndexMatrix() : x() {
+    for (int i = 0; i < 256; ++i) x[i] = T(i);
+  }
+};
+PK_GLOBAL_TABLE IndexMatrix<float> float_indices{};
+PK_GLOBAL_TABLE IndexMatrix<int32> int_indices{};
+
+}  // namespace detail
+
+template <class Fragment> class Coordinates {
+ public:
+  PK_DEVICE Coordinates() {
+    Fragment indices;
+    if constexpr (is_same<typename Fragment::element_type, float>)
+      wmma::load_matrix_sync(indices, detail::float_indices.x, 16, wmma::mem_row_major);
+    else wmma::load_matrix_sync(indices, detail::int_indices.x, 16, wmma::mem_row_major);
+    index_ = Bytes::of([&](int e) { return uint8(int(indices.x[e])); });
+  }
+  PK_DEVICE int row(int e) const { return index_[e] / 16; }
+  PK_DEVICE int col(int e) const { return index_[e] % 16; }
+
+ private:
+  using Bytes = Vector<uint8, Fragment::num_elements>;
+  Bytes index_;
+};
+
+// Takes float and int accumulators to share one layout. The dispatcher's self-test checks that on the device.
+struct Atom : Coordinates<wmma::fragment<wmma::accumulator, 16, 16, 16, float>> {
+  template <class T> using Accumulator = wmma::fragment<wmma::accumulator, 16, 16, wmma_k<T>, Sum<T>>;
+  template <class T, Side S, bool KMajor>
+  using Fragment = wmma::fragment<Select<S == Side::left, wmma::matrix_a, wmma::matrix_b>, 16, 16, wmma_k<T>, T,
+                                  Select<(S == Side::left) == KMajor, wmma::row_major, wmma::col_major>>;
+  template <class T, Side S> using Operand = Fragment<T, S, true>;
+
+  // Any element may be in any row, so each gets a slot of its own.
+  static constexpr int elements = Accumulator<half>::num_elements, slots = elements, run = 1;
+  static constexpr bool multiplies_float = false;
+  template <class T> static constexpr int depth = wmma_k<T>;
+  template <class T> static constexpr bool reads_swizzled = is_same<T, float>;  // those never become fragments
+  static PK_DEVICE constexpr int slot(int e) { return e; }
+  static PK_DEVICE constexpr int first_element(int slot) { return slot; }
+
+  int lane;
+  void* scratch;
+
+  PK_DEVICE Atom(int lane, void* scratch) : lane(lane), scratch(scratch) {}
+
+  template <class Op> PK_DEVICE void reduce_rows(float* rows, Op op) const {
+    float* block = spill<float>(rows);
+    float total = block[lane % 16 * 16];
+    PK_UNROLL for (int c = 1; c < 16; ++c) total = op(total, block[lane % 16 * 16 + c]);
+    sync_wave();
+    PK_UNROLL for (int e = 0; e < elements; ++e) rows[e] = shuffle(total, row(e));
+  }
+
+  template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
+    static_assert(KMajor || sizeof(typename Tile::Element) == 2, "int8 factors must have K along their rows");
+    Fragment<typename Tile::Element, S, KMajor> operand;
+    wmma::load_matrix_sync(operand, KMajor ? tile.at(line, k) : tile.at(k, line), Tile::panel_cols);
+    return operand;
+  }
+
+  template <class T, Side S> PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
+    Operand<T, S> operand;
+    wmma::load_matrix_sync(operand, static_cast<const T*>(spill<T>(block)), 16);
+    sync_wave();
+    return operand;
+  }
+
+  template <class Total, class A, class B> PK_DEVICE void mma(Total (&sum)[elements], const A& a, const B& b) const {
+    Accumulator<Select<is_same<Total, int32>, int8, half>> fragment;
+    PK_UNROLL for (int e = 0; e < elements; ++e) fragment.x[e] = sum[e];
+    wmma::mma_sync(fragment, a, b, fragment);
+    PK_UNROLL for (int e = 0; e < elements; ++e) sum[e] = fragment.x[e];
+  }
+
+ private:
+  template <class T> PK_DEVICE T* spill(const float* values) const {
+    T* block = static_cast<T*>(scratch);
+    PK_UNROLL for (int e = 0; e < elements; ++e) block[row(e) * 16 + col(e)] = convert<T>(values[e]);
+    sync_wave();
+    return block;
+  }
+};
+
+}  // namespace pk

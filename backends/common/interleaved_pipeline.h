@@ -1,0 +1,156 @@
+// The pipeline in which the team copies its own tiles, a few steps ahead of their use.
+// A block does one job at a time; other blocks on the multiprocessor cover its start and its end.
+#pragma once
+
+namespace pk {
+namespace detail {
+
+// One ring's progress through one job, in tiles.
+struct Progress {
+  int started = 0, acquired = 0, released = 0;
+  int reusable = 0;  // released before the last barrier, so by every wave
+};
+
+template <int Threads, class Walks, class... Rings> class FeedBase {
+ public:
+  PK_DEVICE FeedBase(Tuple<Slots<Rings>...>& slots, const Walks& walks) : slots_(slots), walks_(walks) {}
+
+  template <int I> PK_DEVICE const auto& newest() const { return get<I>(slots_)[progress_[I].acquired - 1]; }
+  template <int I> PK_DEVICE void release() { ++progress_[I].released; }
+
+ protected:
+  static constexpr int rings = sizeof...(Rings);
+  template <int I> using RingAt = Plain<decltype(get<I>(unevaluated<Tuple<Rings...>&>()))>;
+  template <int I> using Share = VectorShare<typename RingAt<I>::Tile, Threads>;
+
+  template <int I> PK_DEVICE bool has_room_for(int tile) const {
+    return tile < progress_[I].reusable + RingAt<I>::stages;
+  }
+
+  PK_DEVICE void barrier() {
+    sync_block();
+    PK_UNROLL for (int i = 0; i < rings; ++i) progress_[i].reusable = progress_[i].released;
+  }
+
+  Tuple<Slots<Rings>...>& slots_;
+  const Walks walks_;
+  Progress progress_[rings];
+};
+
+// With asynchronous copies, each barrier is followed by a copy into every ring that has room.
+template <class Copy, int Threads, class Walks, class... Rings>
+class AsyncFeed : public FeedBase<Threads, Walks, Rings...> {
+  using Base = FeedBase<Threads, Walks, Rings...>;
+  using Base::progress_;
+
+ public:
+  PK_DEVICE AsyncFeed(Tuple<Slots<Rings>...>& slots, const Walks& walks) : Base(slots, walks) {
+    int deepest = 1;
+    ((deepest = max(deepest, Rings::stages - 1)), ...);
+    PK_ROLLED for (int round = 0; round < deepest; ++round) refill();
+  }
+
+  template <int... I> PK_DEVICE void acquire() {
+    if (((progress_[I].started == progress_[I].acquired) || ...)) {  // the ring is too short to run ahead
+      this->barrier();
+      refill();
+    }
+    // A group holds at most one tile of a ring, so its later tiles count groups that may stay in flight.
+    constexpr int slack = shallowest<I...>() - 2;
+    if (slack > 0 && ((progress_[I].started - progress_[I].acquired > slack) && ...)) Copy::template wait<max(slack, 0)>();
+    else Copy::template wait<0>();
+    this->barrier();
+    (++progress_[I].acquired, ...);
+    refill();
+  }
+
+ private:
+  template <int... I> static PK_DEVICE constexpr int shallowest() {
+    int stages = 64;
+    ((stages = min(stages, Base::template RingAt<I>::stages)), ...);
+    return stages;
+  }
+
+  PK_DEVICE void refill() {
+    repeat<Base::rings>([&](auto ring) {
+      constexpr int I = decltype(ring)::value;
+      const int next = progress_[I].started;
+      if (next >= get<I>(this->walks_).count || !this->template has_room_for<I>(next)) return;
+      const auto from = get<I>(this->walks_).view(next);
+      auto& to = get<I>(this->slots_)[next];
+      Base::template Share<I>::for_each(thread_index(), [&](int, int row, int col) {
+        Copy::start_or_zero(to.at(row, col), from.at(row, col), row < from.rows && col < from.cols);
+      });
+      ++progress_[I].started;
+    });
+    Copy::commit();
+  }
+};
+
+// Without them, each ring's next tile waits in registers while the current one is multiplied.
+template <int Threads, class Walks, class... Rings>
+class RegisterFeed : public FeedBase<Threads, Walks, Rings...> {
+  using Base = FeedBase<Threads, Walks, Rings...>;
+  using Base::progress_;
+
+  template <class Tile> struct InFlight {
+    using Part = Vector<typename Tile::Element, vector_size<typename Tile::Element>>;
+    Part part[VectorShare<Tile, Threads>::count];
+  };
+
+ public:
+  PK_DEVICE RegisterFeed(Tuple<Slots<Rings>...>& slots, const Walks& walks) : Base(slots, walks) {
+    repeat<Base::rings>([&](auto ring) { fetch<decltype(ring)::value>(); });
+  }
+
+  template <int... I> PK_DEVICE void acquire() {
+    if (!(this->template has_room_for<I>(progress_[I].acquired) && ...)) this->barrier();
+    (deliver<I>(), ...);
+    this->barrier();
+    (fetch<I>(), ...);
+  }
+
+ private:
+  template <int I> PK_DEVICE void fetch() {
+    using Part = typename Plain<decltype(get<I>(in_flight_))>::Part;
+    if (progress_[I].acquired >= get<I>(this->walks_).count) return;
+    const auto from = get<I>(this->walks_).view(progress_[I].acquired);
+    Base::template Share<I>::for_each(thread_index(), [&](int n, int row, int col) {
+      get<I>(in_flight_).part[n] = Part{};
+      if (row < from.rows && col < from.cols) get<I>(in_flight_).part[n] = load_vector<Part::size>(from.at(row, col));
+    });
+  }
+
+  template <int I> PK_DEVICE void deliver() {
+    auto& to = get<I>(this->slots_)[progress_[I].acquired++];
+    Base::template Share<I>::for_each(thread_index(), [&](int n, int row, int col) {
+      store_vector(to.at(row, col), get<I>(in_flight_).part[n]);
+    });
+  }
+
+  Tuple<InFlight<typename Rings::Tile>...> in_flight_;
+};
+
+}  // namespace detail
+
+template <class TeamType, class... Rings> class Pipeline {
+ public:
+  static constexpr int threads = TeamType::threads;
+
+  template <class Plan, class Work> PK_DEVICE void run(const Jobs& jobs, Plan plan, Work work) {
+    using Walks = decltype(plan(0));
+    using Feed = Select<detail::Copier::feeds_rings, detail::AsyncFeed<detail::Copier, threads, Walks, Rings...>,
+                        detail::RegisterFeed<threads, Walks, Rings...>>;
+    const int job = block_index();
+    if (job >= jobs.count) return;
+    Feed feed(slots_, plan(job));
+    TeamType team(scratch_);
+    detail::call_with_readers(work, job, team, feed, CountTo<sizeof...(Rings)>{});
+  }
+
+ private:
+  Tuple<detail::Slots<Rings>...> slots_;
+  typename TeamType::Scratch scratch_;
+};
+
+}  // namespace pk

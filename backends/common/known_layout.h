@@ -1,0 +1,50 @@
+// What follows from knowing where each lane's elements lie. A Layout gives, for 16 x 16 accumulators,
+//   elements, slots, run, slot(e), first_element(slot), row(lane, e), col(lane, e), first_sharer, last_sharer
+// and for operands, which are 16 lines (rows on the left, columns on the right) of depth<T> elements,
+//   count<T, Side>, operand_run<T>, line<T, Side>(lane, e), k<T, Side>(lane, e).
+#pragma once
+
+namespace pk::detail {
+
+template <class Layout> struct KnownLayoutAtom : Layout {
+  template <class T> static constexpr int depth = sizeof(T) == 1 ? 32 : 16;
+  template <class T> static constexpr bool reads_swizzled = true;
+  template <class T, Side S> using Operand = Vector<T, Layout::template count<T, S>>;
+
+  int lane;
+
+  PK_DEVICE explicit KnownLayoutAtom(int lane, void* /*scratch*/ = nullptr) : lane(lane) {}
+
+  PK_DEVICE int row(int e) const { return Layout::row(lane, e); }
+  PK_DEVICE int col(int e) const { return Layout::col(lane, e); }
+
+  template <class Op> PK_DEVICE void reduce_rows(float* rows, Op op) const {
+    PK_UNROLL for (int mask = Layout::first_sharer; mask <= Layout::last_sharer; mask *= 2)
+      PK_UNROLL for (int s = 0; s < Layout::slots; ++s) rows[s] = op(rows[s], pk::shuffle_xor(rows[s], mask));
+  }
+
+  // The operand made of element(line, k).
+  template <class T, Side S, class F> PK_DEVICE Operand<T, S> gather(F element) const {
+    return Operand<T, S>::of(
+        [&](int e) { return element(Layout::template line<T, S>(lane, e), Layout::template k<T, S>(lane, e)); });
+  }
+
+  // The operand at (line, k) of a shared tile whose rows are lines (KMajor) or whose columns are.
+  template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
+    using T = typename Tile::Element;
+    if constexpr (KMajor) {
+      constexpr int run = Layout::template operand_run<T>, per_word = Operand<T, S>::per_word;
+      Operand<T, S> operand;
+      PK_UNROLL for (int e = 0; e < operand.size; e += run) {
+        const auto part = load_vector<run>(
+            tile.at(line + Layout::template line<T, S>(lane, e), k + Layout::template k<T, S>(lane, e)));
+        PK_UNROLL for (int w = 0; w < part.words; ++w) operand.word[e / per_word + w] = part.word[w];
+      }
+      return operand;
+    } else {
+      return gather<T, S>([&](int i, int j) { return *tile.at(k + j, line + i); });
+    }
+  }
+};
+
+}  // namespace pk::detail

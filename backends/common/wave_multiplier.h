@@ -1,0 +1,92 @@
+// Tile products in which each wave multiplies its own blocks, and is done on return.
+#pragma once
+
+namespace pk {
+
+class WaveMultiplier {
+  // A float is exactly the sum of three bfloat16s, so every matrix unit can give fp32-grade products.
+  template <Side S> struct Planes {
+    Atom::Operand<bfloat16, S> plane[3];
+  };
+  template <class T> static constexpr bool splits = is_same<T, float> && !Atom::multiplies_float;
+
+ public:
+  static constexpr bool asynchronous = false;
+
+  Atom atom;
+
+  PK_DEVICE WaveMultiplier(const Atom& atom, int /*wave*/) : atom(atom) {}
+
+  template <class T, Side S> PK_DEVICE auto to_piece(const float (&block)[Atom::elements]) const {
+    static_assert(!is_same<T, int8>, "int8 factors come from shared tiles");
+    if constexpr (splits<T>) {
+      Planes<S> planes;
+      float rest[Atom::elements];
+      PK_UNROLL for (int e = 0; e < Atom::elements; ++e) rest[e] = block[e];
+      PK_UNROLL for (int p = 0; p < 3; ++p) {
+        planes.plane[p] = atom.to_operand<bfloat16, S>(rest);
+        const auto taken = Vector<bfloat16, Atom::elements>::of([&](int e) { return rest[e]; });
+        PK_UNROLL for (int e = 0; e < Atom::elements; ++e) rest[e] -= taken.as_float(e);
+      }
+      return planes;
+    } else {
+      return atom.to_operand<T, S>(block);
+    }
+  }
+
+  template <class T>
+  using Piece = Select<splits<T>, Planes<Side::left>, Atom::Operand<Select<splits<T>, bfloat16, T>, Side::left>>;
+
+  template <bool Add, class Acc, class A, class B>
+  PK_DEVICE void start(Acc& sum, const A& a, const B& b, Placement place) const {
+    using T = typename B::Element;
+    constexpr int depth = Atom::depth<T>;
+    static_assert(B::rows % depth == 0, "the inner dimension is a multiple of 16, and of 32 for int8");
+    if constexpr (!Add) sum = {};
+    PK_UNROLL for (int k = 0; k < B::rows; k += depth) {
+      const auto left_block = [&](int i) {
+        if constexpr (in_registers<A>) return a.x[i][k / depth];
+        else return load<Side::left, !A::is_transposed>(a.stored(), place.row + i * place.row_step, k);
+      };
+      decltype(left_block(0)) left[Acc::row_blocks];
+      PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i) left[i] = left_block(i);
+      PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j) {
+        const auto right = load<Side::right, B::is_transposed>(b.stored(), place.col + 16 * j, k);
+        PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i) mma(sum.x[i][j], left[i], right);
+      }
+    }
+  }
+
+  template <int Pending, class... Acc> PK_DEVICE void wait(Acc&...) const {}
+  template <class F> PK_DEVICE void in_turn(F start_products) const { start_products(); }
+  static PK_DEVICE void sync(int threads) { detail::sync_first_threads(threads); }
+
+ private:
+  template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
+    if constexpr (splits<typename Tile::Element>) {
+      float block[Atom::elements];
+      PK_UNROLL for (int e = 0; e < Atom::elements; ++e) {
+        const int i = line + atom.row(e), j = k + atom.col(e);
+        block[e] = KMajor ? *tile.at(i, j) : *tile.at(j, i);
+      }
+      return to_piece<float, S>(block);
+    } else {
+      return atom.load<S, KMajor>(tile, line, k);
+    }
+  }
+
+  template <class Total, class A, class B>
+  PK_DEVICE void mma(Total (&sum)[Atom::elements], const A& a, const B& b) const {
+    if constexpr (is_same<A, Planes<Side::left>>) {
+      // Matrix units may truncate their sums: go from the smallest terms up, and add to the total outside.
+      float product[Atom::elements] = {};
+      PK_UNROLL for (int order = 2; order >= 0; --order)
+        PK_UNROLL for (int p = 0; p <= order; ++p) atom.mma(product, a.plane[p], b.plane[order - p]);
+      PK_UNROLL for (int e = 0; e < Atom::elements; ++e) sum[e] += product[e];
+    } else {
+      atom.mma(sum, a, b);
+    }
+  }
+};
+
+}  // namespace pk

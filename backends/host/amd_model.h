@@ -1,0 +1,71 @@
+// The instructions of amd/builtins.h, with the lane layouts of AMD's Matrix Instruction Calculator.
+// These are the hardware's own layouts: they share nothing with the Atom that they check.
+#pragma once
+#include "host/matrix_model.h"
+
+namespace pk::isa {
+
+// A lane holds part of row lane % 16 of A, and part of that column of B and of D.
+template <Input Type> struct AmdLanes {
+  static constexpr bool cdna = wave_size == 64, rdna3 = !cdna && PK_GENERATION == 3;
+  static constexpr int depth = Type == Input::s8 && cdna && PK_GENERATION >= 3 ? 32 : 16;
+  static constexpr int operands = rdna3 ? depth : depth * 16 / wave_size, sums = 256 / wave_size;
+
+  static constexpr int k(int lane, int e) {
+    if (rdna3) return e;
+    if (cdna || Type == Input::s8) return lane / 16 * operands + e;
+    return lane / 16 * 4 + e % 4 + e / 4 * 8;
+  }
+  static constexpr int sum_row(int lane, int e) { return rdna3 ? 2 * e + lane / 16 : lane / 16 * sums + e; }
+};
+
+template <Input Type> auto amd_operand(const void* registers, int e) {
+  if constexpr (Type != Input::s8 && AmdLanes<Type>::cdna && PK_GENERATION == 2) {  // CDNA 2 flushes subnormals
+    if (!(static_cast<const uint16*>(registers)[e] & (Type == Input::f16 ? 0x7c00 : 0x7f80))) return 0.0f;
+  }
+  return host::element<Type>(registers, e);
+}
+
+template <Input Type> void amd_product_step(host::Registers<host::Total<Type>>* const* lanes) {
+  using Lanes = AmdLanes<Type>;
+  host::require_whole_wave(lanes);
+  host::Product<host::Total<Type>, 16, 16, Lanes::depth> product;
+  for (int l = 0; l < wave_size; ++l) {
+    for (int e = 0; e < Lanes::sums; ++e) product.d[Lanes::sum_row(l, e)][l % 16] = lanes[l]->d[e];
+    if (Lanes::rdna3 && l >= 16) {
+      constexpr int bytes = Lanes::operands * host::bytes_of<Type>;
+      host::require(!__builtin_memcmp(lanes[l]->a, lanes[l - 16]->a, bytes) &&
+                        !__builtin_memcmp(lanes[l]->b, lanes[l - 16]->b, bytes),
+                    "RDNA 3 needs the same operands in both halves of the wave");
+      continue;
+    }
+    for (int e = 0; e < Lanes::operands; ++e) {
+      product.a[l % 16][Lanes::k(l, e)] = amd_operand<Type>(lanes[l]->a, e);
+      product.b[Lanes::k(l, e)][l % 16] = amd_operand<Type>(lanes[l]->b, e);
+    }
+  }
+  product.multiply();
+  for (int l = 0; l < wave_size; ++l)
+    for (int e = 0; e < Lanes::sums; ++e) lanes[l]->d[e] = product.d[Lanes::sum_row(l, e)][l % 16];
+}
+
+template <Input Type> void amd_product(host::Total<Type>* d, const uint32* a, const uint32* b) {
+  host::Registers<host::Total<Type>> mine{d, a, b};
+  host::meet<amd_product_step<Type>>(mine);
+}
+
+inline void product_f16(float* d, const uint32* a, const uint32* b) { amd_product<Input::f16>(d, a, b); }
+inline void product_bf16(float* d, const uint32* a, const uint32* b) { amd_product<Input::bf16>(d, a, b); }
+inline void product_i8(int* d, const uint32* a, const uint32* b) { amd_product<Input::s8>(d, a, b); }
+
+inline void global_load_lds(void* wave_base, const void* from) {
+  detail::expect_aligned(from, 4);
+  host::start_copy(static_cast<uint8*>(wave_base) + 4 * lane_index(), from, 4);
+}
+
+inline void wait_for_loads() {
+  host::close_copy_group();
+  host::land_copy_groups(0);
+}
+
+}  // namespace pk::isa

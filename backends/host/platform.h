@@ -1,0 +1,129 @@
+// The header's primitives on the CPU, where each lane is a fiber of host/runtime.cpp.
+#pragma once
+
+#define PK_DEVICE inline
+#define PK_UNROLL
+#define PK_ROLLED
+#define PK_MEMCPY __builtin_memcpy
+#define PK_GLOBAL_TABLE constexpr
+
+#define PK_ENTRY(name, Args, Shared, threads, resident_blocks) \
+  extern "C" void name(const Args args) { pk_body_##name(args, *pk::dynamic_shared<Shared>()); }
+#define PK_EXPORT(name, ...)                                                             \
+  extern "C" {                                                                           \
+  __attribute__((visibility("default"))) pk::detail::Manifest pk_manifest = __VA_ARGS__; \
+  __attribute__((visibility("default"))) pk::host::Entry pk_host_entry = {               \
+      [](void* const* pk_parameters) { pk::host::call(name, pk_parameters); },           \
+      [] { return &pk::host::current_lane; }};                                           \
+  }
+
+#include "pk/base.h"
+#include "common/software_bfloat16.h"
+#include "host/software_half.h"
+#include "host/runtime.h"
+
+namespace pk::host {
+
+static thread_local Lane* current_lane;
+
+inline Lane& lane() { return *current_lane; }
+
+inline void require(bool condition, const char* otherwise) {
+  if (!condition) lane().services->fail(lane(), otherwise);
+}
+
+// Runs Step once for the wave, on every lane's argument.
+template <auto Step, class Argument> void meet(Argument& mine) {
+  lane().services->meet(lane(), &mine, [](void* const* all) { Step(reinterpret_cast<Argument* const*>(all)); });
+}
+
+template <class Argument> void require_whole_wave(Argument* const* lanes) {
+  for (int l = 0; l < wave_size; ++l) require(lanes[l], "a matrix instruction needs every lane of the wave");
+}
+
+// A copy that lands when its group is waited for.
+inline Key copy_key(Key group) { return Key(1) << 63 | group << 16 | lane().number; }
+inline void start_copy(void* to, const void* from, int bytes) {
+  lane().services->defer(lane(), copy_key(lane().copy_groups_closed), to, from, bytes);
+}
+inline void close_copy_group() { ++lane().copy_groups_closed; }
+inline void land_copy_groups(int pending) {
+  Lane& me = lane();
+  while (me.copy_groups_landed + pending < me.copy_groups_closed) me.services->land(me, copy_key(me.copy_groups_landed++));
+}
+
+template <class... Parameter, int... I> void call(void (*kernel)(Parameter...), void* const* values, Indices<I...>) {
+  kernel(*static_cast<Parameter*>(values[I])...);
+}
+template <class... Parameter> void call(void (*kernel)(Parameter...), void* const* values) {
+  call(kernel, values, CountTo<sizeof...(Parameter)>{});
+}
+
+}  // namespace pk::host
+
+namespace pk {
+
+inline int thread_index(int axis = 0) { return host::lane().thread[axis]; }
+inline int block_index(int axis = 0) { return host::lane().block[axis]; }
+inline int block_size(int axis = 0) { return host::lane().grid->threads[axis]; }
+inline int block_count(int axis = 0) { return host::lane().grid->blocks[axis]; }
+inline int lane_index() { return host::lane().number % wave_size; }
+
+template <class T> T* dynamic_shared() { return reinterpret_cast<T*>(host::lane().shared); }
+inline void sync_block() { host::lane().services->barrier(host::lane(), 0, 0, true); }
+inline void sync_wave() { host::lane().services->meet(host::lane(), nullptr, nullptr); }
+
+inline float max(float a, float b) { return a > b || b != b ? a : b; }  // a NaN loses, as on the GPUs
+inline float min(float a, float b) { return a < b || b != b ? a : b; }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float log2(float x) { return __builtin_log2f(x); }
+inline float exp2(float x) { return x < -126.0f ? 0.0f : __builtin_exp2f(x); }
+inline float reciprocal(float x) { return 1.0f / x; }
+
+template <class T> T atomic_add(T* to, T value) {
+  T seen, sum;
+  __atomic_load(to, &seen, __ATOMIC_RELAXED);
+  do sum = seen + value;
+  while (!__atomic_compare_exchange(to, &seen, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+  return seen;
+}
+
+namespace detail {
+
+struct Shuffle {
+  uint32 value, from_lane, result;
+
+  static void step(Shuffle* const* lanes) {
+    for (int l = 0; l < wave_size; ++l) {
+      if (!lanes[l]) continue;
+      const Shuffle* source = lanes[lanes[l]->from_lane % wave_size];
+      lanes[l]->result = source ? source->value : ~0u;
+    }
+  }
+};
+
+inline uint32 shuffle(uint32 value, int from_lane) {
+  Shuffle mine{value, uint32(from_lane), 0};
+  host::meet<Shuffle::step>(mine);
+  return mine.result;
+}
+inline uint32 shuffle_xor(uint32 value, int mask) { return shuffle(value, lane_index() ^ mask); }
+inline int uniform(int value) { return shuffle(value, 0); }
+inline void sync_first_threads(int threads) { host::lane().services->barrier(host::lane(), 1, threads, true); }
+
+inline void expect_aligned(const void* address, int bytes) {
+  if (reinterpret_cast<uint64>(address) % bytes) host::require(false, "misaligned vector access");
+}
+
+}  // namespace detail
+}  // namespace pk
+
+#if defined(PK_MATRIX_WGMMA)
+#include "host/hopper_model.h"
+#elif defined(PK_MATRIX_MMA) || defined(PK_COPY_CP_ASYNC)
+#include "host/nvidia_model.h"
+#elif defined(PK_MATRIX_MFMA) || defined(PK_MATRIX_WMMA) || defined(PK_COPY_LDS_DIRECT)
+#include "host/amd_model.h"
+#endif
+
+#include "host/cuda_words.h"

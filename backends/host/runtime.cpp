@@ -1,0 +1,278 @@
+// Runs a grid on the CPU: a fiber for each lane, and blocks spread over threads.
+// It is unforgiving on purpose. Shared memory starts as NaN, a copy spoils its destination until it is waited for,
+// and a wave runs as far ahead of the others as its barriers let it.
+#include "host/runtime.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "host/fiber.h"
+
+namespace pk::host {
+namespace {
+
+constexpr int poison = 0xff;  // NaN in every float format
+constexpr int barrier_count = 16, widest_wave = 64;
+
+class Worker;
+
+struct Task : Lane {
+  Worker* worker;
+  Fiber fiber;
+};
+
+using Tasks = std::vector<Task*>;
+
+struct Wave {
+  int running = 0;
+  Collective step = nullptr;
+  void* arguments[widest_wave] = {};
+  Tasks waiting;
+};
+
+struct Barrier {
+  int arrived = 0, expected = 0;
+  Tasks waiting;
+};
+
+struct DeferredWrites {
+  std::vector<std::pair<void*, int>> places;
+  std::vector<unsigned char> bytes;
+};
+
+// Runs one block at a time on the calling thread.
+class Worker {
+ public:
+  // Returns what went wrong, or nothing.
+  std::string run(const Entry& entry, const Grid& grid, void* const* parameters, std::atomic<long long>& next_block) {
+    entry_ = &entry, grid_ = &grid, parameters_ = parameters, current_ = entry.current_lane();
+    error_.clear();
+    void* shared = nullptr;
+    if (posix_memalign(&shared, 1024, std::max(grid.shared_bytes, 1))) throw std::bad_alloc();
+    const std::unique_ptr<void, void (*)(void*)> owner(shared, std::free);
+    shared_ = static_cast<unsigned char*>(shared);
+
+    const long long plane = 1LL * grid.blocks[0] * grid.blocks[1], blocks = plane * grid.blocks[2];
+    for (long long block; error_.empty() && (block = next_block++) < blocks;) {
+      block_[0] = block % grid.blocks[0], block_[1] = block % plane / grid.blocks[0], block_[2] = block / plane;
+      random_.seed(grid.shuffle_seed + block);
+      run_block();
+    }
+    if (!error_.empty()) next_block = blocks;
+    return error_;
+  }
+
+ private:
+  void run_block() {
+    const int* size = grid_->threads;
+    running_ = size[0] * size[1] * size[2];
+    std::memset(shared_, poison, grid_->shared_bytes);
+    waves_.assign((running_ - 1) / grid_->wave_size + 1, {});
+    std::fill_n(barriers_, barrier_count, Barrier{});
+    ready_.clear(), sleepers_.clear(), deferred_.clear();
+    while (int(tasks_.size()) < running_) tasks_.emplace_back(new Task);
+
+    for (int n = running_ - 1; n >= 0; --n) {
+      Task& task = *tasks_[n];
+      task.services = &services, task.grid = grid_, task.block = block_, task.shared = shared_, task.worker = this;
+      task.number = n;
+      task.thread[0] = n % size[0], task.thread[1] = n / size[0] % size[1], task.thread[2] = n / (size[0] * size[1]);
+      task.copy_groups_closed = task.copy_groups_landed = task.products_queued = 0;
+      task.fiber.start(run_lane, n);
+      ++wave_of(task).running;
+      ready_.push_back(&task);
+    }
+    active = this;
+    run_next(home_);
+    if (running_ && error_.empty()) report("deadlock: " + std::to_string(running_) + " lanes wait for what never comes");
+  }
+
+  static void run_lane() {
+    Worker& worker = *active;
+    Task& task = static_cast<Task&>(**worker.current_);
+    task.fiber.entered();
+    worker.entry_->run(worker.parameters_);
+    // As on a GPU, nobody waits for a lane that has returned.
+    --worker.running_, --worker.wave_of(task).running;
+    worker.open_if_complete(worker.wave_of(task));
+    worker.open_if_complete(worker.barriers_[0]);
+    worker.run_next(task.fiber);
+  }
+
+  void run_next(Fiber& from) {
+    if (ready_.empty()) return from.switch_to(home_);
+    if (grid_->shuffle_seed) std::swap(ready_.back(), ready_[random_() % ready_.size()]);
+    Task* next = ready_.back();
+    ready_.pop_back();
+    *current_ = next;
+    if (&next->fiber != &from) from.switch_to(next->fiber);
+  }
+
+  void make_ready(Tasks& tasks) {
+    ready_.insert(ready_.end(), tasks.rbegin(), tasks.rend());
+    tasks.clear();
+  }
+
+  void open_if_complete(Wave& wave) {
+    if (wave.waiting.empty() || int(wave.waiting.size()) < wave.running) return;
+    if (wave.step) wave.step(wave.arguments);
+    std::fill_n(wave.arguments, widest_wave, nullptr);
+    make_ready(wave.waiting);
+  }
+
+  void open_if_complete(Barrier& barrier) {
+    if (barrier.arrived < (barrier.expected ? barrier.expected : running_)) return;
+    barrier.arrived = 0;
+    make_ready(barrier.waiting);
+  }
+
+  Wave& wave_of(const Lane& lane) { return waves_[lane.number / grid_->wave_size]; }
+
+  void report(const std::string& why) {
+    error_ = "block (" + std::to_string(block_[0]) + ", " + std::to_string(block_[1]) + ", " +
+             std::to_string(block_[2]) + "): " + why;
+  }
+
+  // ---- Services
+
+  void meet(Task& task, void* argument, Collective step) {
+    Wave& wave = wave_of(task);
+    if (!wave.waiting.empty() && wave.step != step) fail(task, "the lanes of a wave made different wave-wide calls");
+    wave.step = step;
+    wave.arguments[task.number & (grid_->wave_size - 1)] = argument;
+    wave.waiting.push_back(&task);
+    open_if_complete(wave);
+    run_next(task.fiber);
+  }
+
+  void barrier(Task& task, int id, int threads, bool wait) {
+    if (id < 0 || id >= barrier_count) fail(task, "no such barrier");
+    Barrier& barrier = barriers_[id];
+    if (barrier.arrived && barrier.expected != threads) fail(task, "lanes disagree on a barrier's thread count");
+    barrier.expected = threads;
+    ++barrier.arrived;
+    if (wait) barrier.waiting.push_back(&task);
+    open_if_complete(barrier);
+    if (wait) run_next(task.fiber);
+  }
+
+  void sleep(Task& task, const void* on) {
+    sleepers_[on].push_back(&task);
+    run_next(task.fiber);
+  }
+
+  void wake(Task&, const void* on) { make_ready(sleepers_[on]); }
+
+  void defer(Task& task, Key key, void* to, const void* bytes, int count) {
+    const unsigned char *start = static_cast<unsigned char*>(to), *end = shared_ + grid_->shared_bytes;
+    if (start >= shared_ && start < end && start + count > end) fail(task, "a copy runs past the end of shared memory");
+    DeferredWrites& writes = deferred_[key];
+    const auto* source = static_cast<const unsigned char*>(bytes);
+    writes.places.emplace_back(to, count);
+    writes.bytes.insert(writes.bytes.end(), source, source + count);
+    std::memset(to, poison, count);
+  }
+
+  void land(Task&, Key key) {
+    const auto found = deferred_.find(key);
+    if (found == deferred_.end()) return;
+    const unsigned char* bytes = found->second.bytes.data();
+    for (const auto& [to, count] : found->second.places) std::memcpy(to, bytes, count), bytes += count;
+    deferred_.erase(found);
+  }
+
+  void fail(Task& task, const char* why) {
+    report("thread " + std::to_string(task.number) + ": " + why);
+    task.fiber.switch_to(home_);
+  }
+
+  template <auto Method, class... Argument> static void serve(Lane& lane, Argument... argument) {
+    Task& task = static_cast<Task&>(lane);
+    (task.worker->*Method)(task, argument...);
+  }
+
+  static const Services services;
+  static inline thread_local Worker* active = nullptr;
+
+  const Entry* entry_;
+  const Grid* grid_;
+  void* const* parameters_;
+  Lane** current_;
+  unsigned char* shared_;
+  int block_[3], running_;
+  Fiber home_;
+  std::vector<std::unique_ptr<Task>> tasks_;
+  std::vector<Wave> waves_;
+  Barrier barriers_[barrier_count];
+  Tasks ready_;
+  std::unordered_map<const void*, Tasks> sleepers_;
+  std::unordered_map<Key, DeferredWrites> deferred_;
+  std::minstd_rand random_;
+  std::string error_;
+};
+
+const Services Worker::services = {serve<&Worker::meet>,  serve<&Worker::barrier>, serve<&Worker::sleep>,
+                                   serve<&Worker::wake>,  serve<&Worker::defer>,   serve<&Worker::land>,
+                                   serve<&Worker::fail>};
+
+// Mapping a block's stacks costs more than most launches, so workers are kept.
+class WorkerPool {
+ public:
+  std::unique_ptr<Worker> take() {
+    const std::lock_guard lock(mutex_);
+    if (idle_.empty()) return std::make_unique<Worker>();
+    auto worker = std::move(idle_.back());
+    idle_.pop_back();
+    return worker;
+  }
+
+  void give_back(std::unique_ptr<Worker> worker) {
+    const std::lock_guard lock(mutex_);
+    idle_.push_back(std::move(worker));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Worker>> idle_;
+} pool;
+
+}  // namespace
+
+// Returns 0, or 1 with the reason in `message`.
+extern "C" __attribute__((visibility("default"))) int pk_launch(const Entry* entry, const Grid* grid,
+                                                                void* const* parameters, char* message, int capacity) {
+  std::atomic<long long> next_block{0};
+  std::vector<std::string> errors(grid->workers);
+  const auto work = [&](int n) {
+    try {
+      auto worker = pool.take();
+      errors[n] = worker->run(*entry, *grid, parameters, next_block);
+      pool.give_back(std::move(worker));
+    } catch (const std::bad_alloc&) {
+      errors[n] = "out of memory for the lanes' stacks; lower torch.set_num_threads()";
+    }
+  };
+  std::vector<std::thread> helpers;
+  try {
+    for (int n = 1; n < grid->workers; ++n) helpers.emplace_back(work, n);
+  } catch (const std::system_error&) {
+    // The threads that did start share all the blocks.
+  }
+  work(0);
+  for (auto& helper : helpers) helper.join();
+  for (const auto& error : errors)
+    if (!error.empty()) return std::snprintf(message, capacity, "%s", error.c_str()), 1;
+  return 0;
+}
+
+}  // namespace pk::host

@@ -1,0 +1,63 @@
+// Block products with mma.sync: two instructions, for the left and right 8 columns.
+#pragma once
+#include "common/known_layout.h"
+
+namespace pk {
+namespace detail {
+
+// Four neighbouring lanes share rows g and g + 8. An operand's four registers are its four quarters, in the
+// order that the instruction wants them: down first on the left, along K first on the right.
+struct MmaLayout {
+  static constexpr int elements = 8, slots = 2, run = 2, first_sharer = 1, last_sharer = 2;
+  static PK_DEVICE constexpr int slot(int e) { return e / 2 % 2; }
+  static PK_DEVICE constexpr int first_element(int slot) { return 2 * slot; }
+  static PK_DEVICE int row(uint32 lane, int e) { return lane / 4 + 8 * slot(e); }
+  static PK_DEVICE int col(uint32 lane, int e) { return e / 4 * 8 + lane % 4 * 2 + e % 2; }
+
+  template <Side S> static PK_DEVICE constexpr int line_half(int quarter) { return S == Side::left ? quarter % 2 : quarter / 2; }
+  template <Side S> static PK_DEVICE constexpr int k_half(int quarter) { return S == Side::left ? quarter / 2 : quarter % 2; }
+
+  template <class T, Side> static constexpr int count = 16 / sizeof(T);
+  template <class T> static constexpr int operand_run = 4 / sizeof(T);
+  template <class T, Side S> static PK_DEVICE int line(uint32 lane, int e) {
+    return lane / 4 + 8 * line_half<S>(e / operand_run<T>);
+  }
+  template <class T, Side S> static PK_DEVICE int k(uint32 lane, int e) {
+    return (4 * k_half<S>(e / operand_run<T>) + lane % 4) * operand_run<T> + e % operand_run<T>;
+  }
+};
+
+template <class T>
+constexpr isa::Input input_type = is_same<T, half> ? isa::Input::f16 : is_same<T, int8> ? isa::Input::s8 : isa::Input::bf16;
+
+}  // namespace detail
+
+struct Atom : detail::KnownLayoutAtom<detail::MmaLayout> {
+  using KnownLayoutAtom::KnownLayoutAtom;
+  static constexpr bool multiplies_float = false;
+
+  // For ldmatrix, each group of eight lanes points at the rows of one quarter.
+  template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
+    using T = typename Tile::Element;
+    static_assert(KMajor || sizeof(T) == 2, "int8 factors must have K along their rows");
+    const int quarter = uint32(lane) / 8, row = uint32(lane) % 8;
+    line += 8 * line_half<S>(quarter);
+    k += vector_size<T> * k_half<S>(quarter);
+    Operand<T, S> operand;
+    isa::ldmatrix<!KMajor>(operand.word, KMajor ? tile.at(line + row, k) : tile.at(k + row, line));
+    return operand;
+  }
+
+  template <class T, Side S> PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
+    return Operand<T, S>::of([&](int e) { return block[4 * k_half<S>(e / 2) + 2 * line_half<S>(e / 2) + e % 2]; });
+  }
+
+  template <class T, int N> PK_DEVICE void mma(Sum<T> (&sum)[elements], const Vector<T, N>& a, const Vector<T, N>& b) const {
+    isa::mma<detail::input_type<T>>(sum, a.word, b.word);
+    isa::mma<detail::input_type<T>>(sum + 4, a.word, b.word + 2);
+  }
+};
+
+}  // namespace pk
+
+#include "common/fragments.h"

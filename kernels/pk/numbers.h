@@ -1,0 +1,103 @@
+// 16-bit floats, conversions, and vectors that move in one access.
+#pragma once
+
+namespace pk {
+
+#if defined(PK_MATRIX_ALIAS) && !defined(PK_PLATFORM_HOST)
+using half = vendor_half;  // the aliased library's fragments take only its own types
+using bfloat16 = vendor_bfloat16;
+#else
+struct half {
+  uint16 bits;
+  half() = default;
+  PK_DEVICE half(float x) : bits(uint16(detail::round_to_half2(x, x))) {}
+  PK_DEVICE operator float() const { return detail::half_to_float(bits); }
+};
+
+struct bfloat16 {
+  uint16 bits;
+  bfloat16() = default;
+  PK_DEVICE bfloat16(float x) : bits(uint16(detail::round_to_bfloat2(x, x))) {}
+  PK_DEVICE operator float() const { return bit_cast<float>(uint32(bits) << 16); }
+};
+#endif
+
+constexpr float log2_e = 1.44269504088896341f;
+constexpr float ln_2 = 0.693147180559945309f;
+PK_DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
+PK_DEVICE float abs(float x) { return bit_cast<float>(bit_cast<uint32>(x) & 0x7fffffffu); }
+
+// e^x to about two units in the last place. exp2(x * log2_e) loses one more for each unit of |x|.
+PK_DEVICE float exp(float x) {
+  x = x < -128.0f ? -128.0f : x;  // keeps a NaN, and keeps -inf out of the correction
+  const float rounded = x * log2_e;
+  const float lost = fma(rounded, 1.90465430e-9f, fma(rounded, -ln_2, x));  // x - rounded * ln 2
+  return exp2(rounded) * (1.0f + lost);
+}
+
+// Rounds to nearest even.
+template <class To, class From> PK_DEVICE To convert(From x) {
+  if constexpr (is_same<To, From>) return x;
+  else if constexpr (sizeof(To) == 2 || sizeof(From) == 2) return To(float(x));
+  else return To(x);
+}
+
+// N elements packed in whole registers.
+template <class T, int N> struct alignas(power_of_two_in(N * int(sizeof(T)), 16)) Vector {
+  static_assert(N * sizeof(T) % 4 == 0, "a Vector is a whole number of 4-byte words");
+  static constexpr int size = N, per_word = 4 / sizeof(T), words = N / per_word;
+  using Bits = Select<sizeof(T) == 1, uint8, Select<sizeof(T) == 2, uint16, uint32>>;
+
+  uint32 word[words];
+
+  PK_DEVICE T operator[](int i) const { return bit_cast<T>(Bits(word[i / per_word] >> shift(i))); }
+
+  PK_DEVICE float as_float(int i) const {
+    if constexpr (is_same<T, bfloat16>) return bit_cast<float>(i % 2 ? word[i / 2] & 0xffff0000u : word[i / 2] << 16);
+    else return convert<float>((*this)[i]);
+  }
+
+  // The vector of f(0) ... f(N - 1), converted to T.
+  template <class F> static PK_DEVICE Vector of(F f) {
+    constexpr bool rounds = sizeof(T) == 2 && !is_same<Plain<decltype(f(0))>, T>;
+    Vector v;
+    PK_UNROLL for (int w = 0; w < words; ++w) {
+      if constexpr (rounds) {
+        const float low = convert<float>(f(2 * w)), high = convert<float>(f(2 * w + 1));
+        v.word[w] = is_same<T, half> ? detail::round_to_half2(low, high) : detail::round_to_bfloat2(low, high);
+      } else {
+        v.word[w] = 0;
+        PK_UNROLL for (int i = 0; i < per_word; ++i)
+          v.word[w] |= uint32(bit_cast<Bits>(convert<T>(f(w * per_word + i)))) << shift(i);
+      }
+    }
+    return v;
+  }
+
+ private:
+  static PK_DEVICE constexpr int shift(int i) { return i % per_word * 8 * int(sizeof(T)); }
+};
+
+// Elements in the widest access that a lane can make.
+template <class T> constexpr int vector_size = 16 / sizeof(T);
+
+template <class T> PK_DEVICE bool is_aligned(const T* address, int bytes) {
+  return reinterpret_cast<uint64>(address) % bytes == 0;
+}
+
+// The address must be aligned to the vector's size, or to 16 bytes if that is less.
+template <int N, class T> PK_DEVICE Vector<Plain<T>, N> load_vector(T* from) {
+  using V = Vector<Plain<T>, N>;
+  detail::expect_aligned(from, alignof(V));
+  return *reinterpret_cast<const V*>(from);
+}
+
+template <class T, int N> PK_DEVICE void store_vector(T* to, const Vector<T, N>& v) {
+  detail::expect_aligned(to, alignof(Vector<T, N>));
+  *reinterpret_cast<Vector<T, N>*>(to) = v;
+}
+
+// What products of T are summed in.
+template <class T> using Sum = Select<is_same<T, int8>, int32, float>;
+
+}  // namespace pk

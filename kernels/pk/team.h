@@ -1,0 +1,197 @@
+// A team is a grid of waves that owns register tiles and works on them together. Provisional.
+#pragma once
+
+namespace pk {
+
+template <int WaveRows, int WaveCols = 1> class Team {
+  using Engine = Multiplier<WaveRows, WaveCols>;
+
+  template <int Size, int Waves> struct Share {
+    static_assert(Size % (16 * Waves) == 0, "each wave takes a multiple of 16 rows and columns");
+    static constexpr int blocks = Size / (16 * Waves);
+  };
+
+ public:
+  static constexpr int waves = WaveRows * WaveCols, threads = waves * wave_size;
+
+  // Whether a product goes on after mma() returns, so that other work can overlap it.
+  static constexpr bool asynchronous = Engine::asynchronous;
+
+  // Shared memory through which each wave rearranges its registers.
+  struct alignas(1024) Scratch {
+    uint8 bytes[waves][16 * 128];
+  };
+
+  template <class T, int Rows, int Cols>
+  using Tile = RegisterTile<T, Share<Rows, WaveRows>::blocks, Share<Cols, WaveCols>::blocks>;
+  template <class T, int Rows, int Cols>
+  using Operand = OperandTile<T, typename Engine::template Piece<T>, Share<Rows, WaveRows>::blocks, Cols / 16>;
+  template <int Rows> using PerRow = RowVector<Share<Rows, WaveRows>::blocks>;
+
+  // A block may hold several teams, each with its own scratch.
+  PK_DEVICE explicit Team(Scratch& scratch)
+      : wave_(wave_index() % waves), lane_(thread_index() % wave_size), scratch_(scratch.bytes[wave_]),
+        engine_(Atom(lane_, scratch_), wave_) {}
+
+  // ---- Products. `a` is a shared tile or an Operand, `b` a shared tile; shared ones may be transposed().
+
+  // Starts sum += a b. Until wait(), leave all three alone.
+  template <class Acc, class A, class B> PK_DEVICE void mma(Acc& sum, const A& a, const B& b) {
+    start<true>(sum, a, b);
+  }
+
+  // Starts product = a b.
+  template <class Acc, class A, class B> PK_DEVICE void multiply(Acc& product, const A& a, const B& b) {
+    start<false>(product, a, b);
+  }
+
+  // Returns when all but the newest `Pending` products are done. Name the tiles that you are about to read.
+  template <int Pending = 0, class... Acc> PK_DEVICE void wait(Acc&... done) {
+    engine_.template wait<Pending>(done...);
+  }
+
+  // Starts the products in `start_products` when the matrix unit is this wave's, so that some of the team
+  // multiplies while the rest does other work. Every wave must take every turn.
+  template <class F> PK_DEVICE void in_turn(F start_products) { engine_.in_turn(start_products); }
+
+  // ---- Elements
+
+  // Calls f(element&, Position) on this lane's share.
+  template <class Acc, class F> PK_DEVICE void for_each(Acc& tile, F f) const {
+    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
+      PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
+        PK_UNROLL for (int e = 0; e < Atom::elements; ++e) f(tile.x[i][j][e], position<Acc>(i, j, e));
+  }
+
+  // Calls f(element&, other's element, Position).
+  template <class Acc, class Other, class F> PK_DEVICE void for_each(Acc& tile, const Other& other, F f) const {
+    static_assert(Acc::row_blocks == Other::row_blocks && Acc::col_blocks == Other::col_blocks, "shapes differ");
+    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
+      PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
+        PK_UNROLL for (int e = 0; e < Atom::elements; ++e) f(tile.x[i][j][e], other.x[i][j][e], position<Acc>(i, j, e));
+  }
+
+  template <class Acc> PK_DEVICE void fill(Acc& tile, typename Acc::Element value) const {
+    for_each(tile, [&](auto& x, Position) { x = value; });
+  }
+
+  // Calls f(Position) for each row that this lane has a share of. `col` is 0 in just one of the sharers.
+  template <int RowBlocks, class F> PK_DEVICE void for_each_row(const RowVector<RowBlocks>&, F f) const {
+    PK_UNROLL for (int i = 0; i < RowBlocks; ++i)
+      PK_UNROLL for (int s = 0; s < Atom::slots; ++s)
+        f(position<RegisterTile<float, RowBlocks, 1>>(i, 0, Atom::first_element(s)));
+  }
+
+  // Combines the copies that the sharers of each row hold, and gives all of them the result.
+  template <int RowBlocks, class Op> PK_DEVICE void reduce_rows(RowVector<RowBlocks>& rows, Op op) const {
+    static_assert(WaveCols == 1, "rows are reduced within a wave, so the team must not split columns");
+    PK_UNROLL for (int i = 0; i < RowBlocks; ++i) atom().reduce_rows(rows.x + i * Atom::slots, op);
+  }
+
+  // Rounds an accumulator into the left factor of another product.
+  template <class A, class Acc> PK_DEVICE void to_operand(A& operand, const Acc& tile) const {
+    static_assert(WaveCols == 1, "a left factor needs whole rows, so the team must not split columns");
+    static_assert(A::row_blocks == Acc::row_blocks && A::cols == 16 * Acc::col_blocks, "shapes differ");
+    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
+      PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
+        operand.x[i][j] = engine_.template to_piece<typename A::Element, Side::left>(tile.x[i][j]);
+  }
+
+  // ---- Memory
+
+  template <class Acc, class Shared> PK_DEVICE void load(Acc& tile, const Shared& from) const {
+    for_each(tile, [&](auto& x, Position at) { x = convert<typename Acc::Element>(*from.at(at.row, at.col)); });
+  }
+
+  // Into a shared tile. Other waves, and products, may read it after the next sync().
+  template <class Shared, class Acc> PK_DEVICE void store(Shared& to, const Acc& tile) const {
+    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
+      PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j) {
+        const Placement place = placement<Acc>();
+        store_block(to, place.row + i * place.row_step, place.col + 16 * j, [&](int e) { return tile.x[i][j][e]; });
+      }
+  }
+
+  // Writes f(element, Position) to global memory, by way of the scratch so that whole lines go out.
+  template <class T, class Acc, class F> PK_DEVICE void write(const View<T>& to, const Acc& tile, F f) const {
+    constexpr int span = power_of_two_in(Acc::col_blocks, 8 / int(sizeof(T)));
+    auto& staged = *reinterpret_cast<detail::SwizzledTile<T, 16, 16 * span>*>(scratch_);
+    const Placement place = placement<Acc>();
+    const bool vectorised = to.is_vectorised();
+    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
+      PK_UNROLL for (int first = 0; first < Acc::col_blocks; first += span) {
+        PK_UNROLL for (int j = first; j < first + span; ++j)
+          store_block(staged, 0, 16 * (j - first), [&](int e) { return f(tile.x[i][j][e], position<Acc>(i, j, e)); });
+        sync_wave();
+        copy_out(to.from(place.row + i * place.row_step, place.col + 16 * first), staged, vectorised);
+        sync_wave();
+      }
+  }
+
+  template <class T, class Acc> PK_DEVICE void write(const View<T>& to, const Acc& tile) const {
+    write(to, tile, [](auto x, Position) { return x; });
+  }
+
+  // A barrier for a team that is a single wave or has its block (or pipeline) to itself.
+  PK_DEVICE void sync() const {
+    if constexpr (waves == 1) sync_wave();
+    else Engine::sync(threads);
+  }
+
+ private:
+  PK_DEVICE const Atom& atom() const { return engine_.atom; }
+
+  // Consecutive waves take consecutive blocks of 16 rows, which is what a product over several waves needs.
+  template <class Acc> PK_DEVICE Placement placement() const {
+    return {wave_ % WaveRows * 16, WaveRows * 16, WaveCols == 1 ? 0 : wave_ / WaveRows * Acc::col_blocks * 16};
+  }
+
+  template <class Acc> PK_DEVICE Position position(int i, int j, int e) const {
+    const Placement place = placement<Acc>();
+    return {place.row + i * place.row_step + atom().row(e), place.col + 16 * j + atom().col(e),
+            i * Atom::slots + Atom::slot(e)};
+  }
+
+  template <bool Add, class Acc, class A, class B> PK_DEVICE void start(Acc& sum, const A& a, const B& b) {
+    using T = typename B::Element;
+    static_assert(is_same<typename A::Element, T>, "the factors' types differ");
+    static_assert(is_same<typename Acc::Element, Sum<T>>, "int8 products are summed in int32, all others in float");
+    static_assert(A::cols == B::rows && B::cols == Acc::col_blocks * 16 * WaveCols, "the shapes do not multiply");
+    if constexpr (in_registers<A>) static_assert(A::row_blocks == Acc::row_blocks, "the shapes do not multiply");
+    else static_assert(A::rows == Acc::row_blocks * 16 * WaveRows, "the shapes do not multiply");
+    engine_.template start<Add>(sum, a, b, placement<Acc>());
+  }
+
+  template <class Shared, class F> PK_DEVICE void store_block(Shared& to, int row, int col, F element) const {
+    using T = typename Shared::Element;
+    constexpr int run = min(Atom::run, vector_size<T>);
+    PK_UNROLL for (int e = 0; e < Atom::elements; e += run) {
+      T* address = to.at(row + atom().row(e), col + atom().col(e));
+      if constexpr (run == 1) *address = convert<T>(element(e));
+      else store_vector(address, Vector<T, run>::of([&](int n) { return element(e + n); }));
+    }
+  }
+
+  template <class T, class Staged>
+  PK_DEVICE void copy_out(const View<T>& to, const Staged& staged, bool vectorised) const {
+    constexpr int per_row = Staged::cols / vector_size<T>;
+    if (vectorised) {
+      PK_UNROLL for (int first = 0; first < 16; first += wave_size / per_row) {
+        const int row = first + lane_ / per_row, col = lane_ % per_row * vector_size<T>;
+        if (row < min(to.rows, 16) && col < to.cols)
+          store_vector(to.at(row, col), load_vector<vector_size<T>>(staged.at(row, col)));
+      }
+    } else {
+      PK_ROLLED for (int i = lane_; i < 16 * Staged::cols; i += wave_size) {
+        const int row = i / Staged::cols, col = i % Staged::cols;
+        if (row < to.rows && col < to.cols) *to.at(row, col) = *staged.at(row, col);
+      }
+    }
+  }
+
+  int wave_, lane_;
+  uint8* scratch_;
+  Engine engine_;
+};
+
+}  // namespace pk
