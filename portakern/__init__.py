@@ -1,0 +1,24 @@
+"""GPU kernels written once, for NVIDIA and AMD. Importing this compiles nothing and needs no GPU."""
+
+from portakern import reference
+from portakern.errors import CompileError, DeviceError, Error, ToolchainError
+from portakern.kernel import Kernel
+from portakern.ops.attention import attention
+from portakern.ops.int8 import int8_matmul
+from portakern.ops.inverse import chunked_inverse
+from portakern.ops.softmax import softmax
+from portakern.settings import config
+
+__all__ = [
+    "CompileError",
+    "DeviceError",
+    "Error",
+    "Kernel",
+    "ToolchainError",
+    "attention",
+    "chunked_inverse",
+    "config",
+    "int8_matmul",
+    "reference",
+    "softmax",
+]

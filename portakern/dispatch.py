@@ -1,0 +1,47 @@
+"""From a tensor's device and the settings in force to the driver and the lowering that serve it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from portakern import settings, targets
+from portakern.drivers import cuda, hip, host
+from portakern.drivers.base import Device
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A device, and the lowering that kernels get on it."""
+
+    device: Device
+    target: targets.Target
+    empty: Callable[..., torch.Tensor]  # torch.empty there
+
+
+def site_of(where: torch.device) -> Site:
+    return _site(where, settings.current())
+
+
+@functools.cache
+def gpu(index: int) -> Device:
+    return hip.HipDevice(index) if torch.version.hip else cuda.CudaDevice(index)
+
+
+_host = functools.cache(host.HostDevice)
+
+
+@functools.cache
+def _site(where: torch.device, scope: settings.Scope) -> Site:
+    chosen = scope.settings
+    if where.type == "cuda":
+        device = gpu(where.index)
+    elif where.type == "cpu":
+        device = _host(targets.find(chosen.emulate), chosen.shuffle_lanes)
+    else:
+        raise ValueError(f"tensors must be on an NVIDIA GPU, an AMD GPU or the CPU, got {where}")
+    target = device.target.restricted(chosen.lowering, chosen.async_copy, chosen.shared_limit)
+    return Site(device, target, functools.partial(chosen.allocate, device=where))

@@ -1,0 +1,64 @@
+"""The protocol that every driver implements."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from portakern import compilers
+from portakern.manifest import Manifest
+from portakern.targets import Target
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class MapLayout:
+    """A tensor as a copy engine sees it. The innermost dimension is first."""
+
+    element_bytes: int
+    sizes: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    box_cols: int
+    box_rows: int
+
+
+class Function(ABC):
+    """A kernel loaded on a device."""
+
+    @abstractmethod
+    def launcher(self, geometry: Geometry) -> Callable[[int], None]:
+        """Returns what queues the kernel on the current stream, given the address of its array of parameter addresses.
+
+        That array and the parameters may be reused as soon as the call returns.
+        """
+
+    def idle_counter(self) -> int | None:
+        """The address of a zeroed job counter that only the current stream uses, if there is one to spare."""
+        return None
+
+
+class Device(ABC):
+    torch_device: torch.device
+    name: str
+    target: Target  # all that it can do, before `pk.config` holds it back
+    multiprocessors: int
+    cache_bytes: int  # of the last level
+
+    def compiler(self) -> compilers.Compiler:
+        return compilers.native(self.target)
+
+    @abstractmethod
+    def load(self, image: bytes, name: str, manifest: Manifest) -> Function: ...
+
+    def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
+        """Writes a tensor map at that host address, and returns what points it at other data."""
+        raise NotImplementedError(f"{self.target.name} has no copy engine")

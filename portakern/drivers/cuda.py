@@ -1,0 +1,158 @@
+"""NVIDIA GPUs, through the CUDA driver API."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from portakern import targets
+from portakern.drivers.base import Device, Function, Geometry, MapLayout
+from portakern.errors import DeviceError, ToolchainError
+from portakern.manifest import Manifest
+
+_JOB_COUNTERS = 256  # the length of pk_job_counters in backends/nvidia/platform.h
+_TENSOR_MAP_BYTES = 128
+
+
+@functools.cache
+def _api() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise ToolchainError("NVIDIA GPUs need cuda-bindings: install portakern with its `nvidia` extra.") from error
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise ToolchainError("No NVIDIA driver was found: install the one for your GPU.") from error
+    if status:
+        raise ToolchainError(f"The NVIDIA driver found no usable GPU ({status.name}): check nvidia-smi.")
+    return driver
+
+
+def _checked(doing: str, returned: tuple[Any, ...]) -> Any:
+    if returned[0]:
+        reason = _api().cuGetErrorString(returned[0])[1].decode()
+        raise DeviceError(f"CUDA could not {doing}: {reason} ({returned[0].name})")
+    return returned[-1]
+
+
+def device_count() -> int:
+    _api()
+    if not torch.version.cuda:
+        raise ToolchainError("This build of PyTorch cannot use NVIDIA GPUs: install a CUDA build.")
+    return torch.cuda.device_count()
+
+
+class CudaDevice(Device):
+    def __init__(self, index: int) -> None:
+        api = _api()
+        properties = torch.cuda.get_device_properties(index)
+        self.index = index
+        self.torch_device = torch.device("cuda", index)
+        self.name = properties.name
+        self.multiprocessors = properties.multi_processor_count
+        self.cache_bytes = properties.L2_cache_size
+        self._handle = _checked("open the device", api.cuDeviceGet(index))
+        limit = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        shared_limit = _checked("describe the device", api.cuDeviceGetAttribute(limit, self._handle))
+        self.target = replace(targets.find(f"sm_{properties.major}{properties.minor}"), shared_limit=shared_limit)
+
+    @functools.cached_property
+    def context(self) -> Any:
+        """The primary context, which torch and CuPy use too."""
+        return _checked("open the device", _api().cuDevicePrimaryCtxRetain(self._handle))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        _checked("switch device", _api().cuCtxPushCurrent(self.context))
+        try:
+            yield
+        finally:
+            _api().cuCtxPopCurrent()
+
+    def load(self, image: bytes, name: str, manifest: Manifest) -> Function:
+        with self.current():
+            return CudaFunction(self, image, name)
+
+    def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
+        api = _api()
+        types = api.CUtensorMapDataType
+        unsigned = {1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16}
+        rank = len(layout.sizes)
+        box = (layout.box_cols, layout.box_rows, 1, 1, 1)[:rank]
+        with self.current():
+            encoded = api.cuTensorMapEncodeTiled(
+                unsigned.get(layout.element_bytes, types.CU_TENSOR_MAP_DATA_TYPE_UINT32),
+                rank,
+                data,
+                [api.cuuint64_t(size) for size in layout.sizes],
+                [api.cuuint64_t(stride) for stride in layout.byte_strides[1:]],
+                [api.cuuint32_t(side) for side in box],
+                [api.cuuint32_t(1)] * rank,
+                api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                api.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{layout.box_cols * layout.element_bytes}B"],
+                api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        tensor_map = _checked(f"describe {layout}", encoded)
+        ctypes.memmove(at, tensor_map.getPtr(), _TENSOR_MAP_BYTES)
+        in_place = api.CUtensorMap(_ptr=at)
+
+        def point_at(data: int) -> None:
+            if api.cuTensorMapReplaceAddress(in_place, data)[0]:  # this thread has no context yet
+                with self.current():
+                    _checked("move a tensor map", api.cuTensorMapReplaceAddress(in_place, data))
+
+        return point_at
+
+
+class CudaFunction(Function):
+    def __init__(self, device: CudaDevice, image: bytes, name: str) -> None:
+        api = _api()
+        self._device, self._name = device, name
+        module = _checked(f"load {name}", api.cuModuleLoadData(image))
+        self._handle = _checked(f"find {name}", api.cuModuleGetFunction(module, name.encode()))
+        self._counters = int(_checked(f"load {name}", api.cuModuleGetGlobal(module, b"pk_job_counters")[:2]))
+        self._counter_of_stream: dict[int, int] = {}
+        self._counters_given = itertools.count()
+
+        attribute = api.CUfunction_attribute
+        static = api.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._handle)
+        room = device.target.shared_limit - _checked(f"load {name}", static)
+        dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(f"give {name} its shared memory", api.cuFuncSetAttribute(self._handle, dynamic, room))
+
+    def launcher(self, geometry: Geometry) -> Callable[[int], None]:
+        api, device = _api(), self._device
+        start = functools.partial(
+            api.cuLaunchKernel, self._handle, *geometry.grid, *geometry.block, geometry.shared_bytes
+        )
+        current_context, current_stream = api.cuCtxGetCurrent, torch._C._cuda_getCurrentRawStream
+        context, index, doing = int(device.context), device.index, f"launch {self._name}"
+
+        def launch(parameters: int) -> None:
+            if int(current_context()[1] or 0) == context:
+                returned = start(current_stream(index), parameters, 0)
+            else:
+                with device.current():
+                    returned = start(current_stream(index), parameters, 0)
+            if returned[0]:
+                _checked(doing, returned)
+
+        return launch
+
+    def idle_counter(self) -> int | None:
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        if stream and _api().cuStreamIsCapturing(stream)[1]:
+            return None  # a graph may be replayed on any stream
+        if stream not in self._counter_of_stream:
+            self._counter_of_stream[stream] = next(self._counters_given)
+        number = self._counter_of_stream[stream]
+        return self._counters + 4 * number if number < _JOB_COUNTERS else None

@@ -1,0 +1,86 @@
+"""The CPU, running a target's lowering with a fiber for each lane."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import platform
+import struct
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from portakern import compilers, sources, targets
+from portakern.drivers.base import Device, Function, Geometry, MapLayout
+from portakern.errors import DeviceError, ToolchainError
+from portakern.manifest import Manifest
+
+_GRID = struct.Struct("3i3i3iI")  # pk::host::Grid
+_TENSOR_MAP = struct.Struct("Q5q5q3i")  # pk::isa::TensorMapModel
+_MOST_WORKERS = 16  # each maps a stack for every lane of a block, and a process may have only so many mappings
+
+
+def _open_library(image: bytes) -> ctypes.CDLL:
+    # The loader knows a library by its path, so the name must never come round again for other contents.
+    with tempfile.NamedTemporaryFile(
+        prefix=f"portakern-{hashlib.sha256(image).hexdigest()[:16]}-", suffix=".so"
+    ) as file:
+        file.write(image)
+        file.flush()
+        try:
+            return ctypes.CDLL(file.name)
+        except OSError as error:
+            raise ToolchainError(f"A host kernel would not load ({error}); TMPDIR must allow execution.") from None
+
+
+@functools.cache
+def _runtime() -> Any:
+    source = (sources.BACKENDS / "host" / "runtime.cpp").read_text(encoding="utf-8")
+    launch = _open_library(compilers.native(targets.HOST).build(source, targets.HOST).image).pk_launch
+    launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int]
+    return launch
+
+
+class HostDevice(Device):
+    torch_device = torch.device("cpu")
+    # Few and small, so that small problems already reuse persistent blocks and span several cache sections.
+    multiprocessors = 2
+    cache_bytes = 256 * targets.KIB
+
+    def __init__(self, target: targets.Target, shuffle_seed: int = 0) -> None:
+        self.target, self.shuffle_seed = target, shuffle_seed
+        self.name = f"{platform.machine()} CPU" + (f" emulating {target.name}" if target != targets.HOST else "")
+
+    def compiler(self) -> compilers.Compiler:
+        return compilers.native(targets.HOST)
+
+    def load(self, image: bytes, name: str, manifest: Manifest) -> Function:
+        return HostFunction(self, image, name)
+
+    def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
+        unused = (0,) * (5 - len(layout.sizes))
+        fields = (*layout.sizes, *unused, *layout.byte_strides, *unused, layout.element_bytes, layout.box_cols)
+        ctypes.memmove(at, _TENSOR_MAP.pack(data, *fields, layout.box_rows), _TENSOR_MAP.size)
+        return functools.partial(setattr, ctypes.c_uint64.from_address(at), "value")
+
+
+class HostFunction(Function):
+    def __init__(self, device: HostDevice, image: bytes, name: str) -> None:
+        self._device, self._name = device, name
+        self._entry = ctypes.addressof(ctypes.c_char.in_dll(_open_library(image), "pk_host_entry"))
+
+    def launcher(self, geometry: Geometry) -> Callable[[int], None]:
+        device, run = self._device, _runtime()
+        fixed = (*geometry.grid, *geometry.block, device.target.wave_size, geometry.shared_bytes)
+        blocks = geometry.grid[0] * geometry.grid[1] * geometry.grid[2]
+
+        def launch(parameters: int) -> None:
+            grid = _GRID.pack(*fixed, min(torch.get_num_threads(), blocks, _MOST_WORKERS), device.shuffle_seed % 2**32)
+            message = ctypes.create_string_buffer(256)
+            if run(self._entry, grid, parameters, message, len(message)):
+                raise DeviceError(f"{self._name} failed on the {device.name}: {message.value.decode()}")
+
+        return launch

@@ -1,0 +1,171 @@
+"""The int8 matrix product, with its scales and bias."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from portakern import arrays, dispatch, settings
+from portakern.kernel import Kernel
+from portakern.ops import checks, plans, registry
+from portakern.targets import Target
+
+_OVERFLOWING_DEPTH = 2**31 // 128**2
+
+_plans = plans.Plans()
+
+
+def int8_matmul(
+    a: Any, b: Any, scale_a: Any = None, scale_b: Any = None, bias: Any = None, *, out_dtype: Any = None
+) -> Any:
+    """(a @ b.T) * scale_a * scale_b + bias, with the product summed exactly.
+
+    Args:
+        a: int8 [..., K], with K under 131072.
+        b: int8 [N, K].
+        scale_a, scale_b: a scalar, or one for each row of that operand. A missing one is 1.
+        bias: [N].
+        out_dtype: int32 by default, or fp32 if there is a scale or a bias.
+    """
+    given = {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b, "bias": bias}
+    if any(arrays.is_array(value) for value in given.values() if not isinstance(value, torch.Tensor)):
+        return arrays.call_with_tensors(int8_matmul, **given, out_dtype=out_dtype)
+    checks.tensor("a", a, (torch.int8,))
+    scale_a, scale_b = _scale_tensor(scale_a, a), _scale_tensor(scale_b, a)
+    if registry.is_direct(*(value for value in (a, b, scale_a, scale_b, bias) if value is not None)):
+        return _run(a, b, scale_a, scale_b, bias, out_dtype)
+    _check(a, b, scale_a, scale_b, bias, out_dtype)
+    return _op(a, b, scale_a, scale_b, bias, out_dtype)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    cols: int
+    depth: int
+    wave_rows: int
+    wave_cols: int
+    stages: int
+    resident: int = 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return plans.pipeline_bytes(self.stages * (self.rows + self.cols) * self.depth, self.wave_rows * self.wave_cols)
+
+
+def _tilings(target: Target, fills_device: bool) -> Iterator[Tiles]:
+    """The best first."""
+    if target.asynchronous_products:
+        if fills_device:
+            yield Tiles(128, 256, 128, 8, 1, stages=4)
+        yield Tiles(128, 128, 128, 8, 1, stages=6)
+        yield Tiles(128, 128, 64, 4, 1, stages=2)
+    cols = 64 if target.bulky_operands else 128
+    if target.prefetches_in_registers:
+        yield Tiles(128, cols, 64 if target.wave_size == 32 else 128, 2, 2, stages=1)
+    for stages in (4, 3, 2):
+        yield Tiles(128, cols, 64, 2, 2, stages)
+
+
+def choose_tiles(target: Target, fills_device: bool = True) -> Tiles:
+    """`fills_device` says that even the widest tile leaves no multiprocessor idle."""
+    return plans.first_that_fits(_tilings(target, fills_device), target)
+
+
+def kernel(tiles: Tiles, output: torch.dtype) -> Kernel:
+    return plans.kernel("int8_matmul", output=output, **vars(tiles))
+
+
+def default_kernels(target: Target) -> dict[str, Kernel]:
+    tiles = choose_tiles(target)
+    return {"int32": kernel(tiles, torch.int32), "scaled bf16": kernel(tiles, torch.bfloat16)}
+
+
+def _scale_tensor(scale: Any, a: torch.Tensor) -> Any:
+    """A number, or as elsewhere in torch a CPU scalar, may go with tensors on any device."""
+    if isinstance(scale, torch.Tensor) and scale.dim() == 0 and scale.is_cpu and not a.is_cpu:
+        scale = scale.item()
+    return a.new_full((), float(scale), dtype=torch.float32) if isinstance(scale, numbers.Real) else scale
+
+
+def _output_dtype(out_dtype: torch.dtype | None, *extras: torch.Tensor | None) -> torch.dtype:
+    return out_dtype or (torch.int32 if all(extra is None for extra in extras) else torch.float32)
+
+
+def _check(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> None:
+    checks.tensor("a", a, (torch.int8,))
+    checks.tensor("b", b, (torch.int8,))
+    checks.rank("b", b, ("N", "K"))
+    if a.dim() == 0 or a.shape[-1] != b.shape[1]:
+        raise ValueError(f"a must have shape [..., K] with b's K={b.shape[1]}, got {list(a.shape)}; b is [N, K]")
+    if b.shape[1] >= _OVERFLOWING_DEPTH:
+        raise ValueError(f"K must be under {_OVERFLOWING_DEPTH}, or the int32 sum could overflow; got {b.shape[1]}")
+    checks.length("a's rows", math.prod(a.shape[:-1]))
+    checks.length("b's rows", b.shape[0])
+
+    for name, scale, rows in (("scale_a", scale_a, tuple(a.shape[:-1])), ("scale_b", scale_b, (b.shape[0],))):
+        if scale is not None:
+            checks.tensor(name, scale, checks.FLOATS)
+            shapes = (rows, (*rows, 1), (math.prod(rows),), *([(1, *rows)] if name == "scale_b" else []))
+            if scale.numel() != 1 and tuple(scale.shape) not in shapes:
+                raise ValueError(f"{name} must be a scalar or have shape {list(rows)}, got {list(scale.shape)}")
+    if bias is not None:
+        checks.tensor("bias", bias, checks.FLOATS)
+        if tuple(bias.shape) != (b.shape[0],):
+            raise ValueError(f"bias must have shape [{b.shape[0]}], got {list(bias.shape)}")
+    checks.same_device(a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias)
+    is_exact = scale_a is None and scale_b is None and bias is None
+    checks.dtype("out_dtype", out_dtype, (torch.int32, *checks.FLOATS) if is_exact else checks.FLOATS)
+
+
+def _run(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> Any:
+    tensors = (a, b, scale_a, scale_b, bias)
+    key = (settings.current(), out_dtype, *(None if tensor is None else plans.layout_of(tensor) for tensor in tensors))
+    return (_plans.get(key) or _plans.add(key, _plan(*tensors, out_dtype)))(*tensors)
+
+
+def _operands(a: torch.Tensor, b: torch.Tensor, *extras: torch.Tensor | None) -> list[Any]:
+    """The kernel's inputs. Usually each is a view of the argument."""
+    matrix = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    vectors = [None if extra is None else extra.reshape(-1).float() for extra in extras]
+    return [plans.as_source(matrix), plans.as_source(b), *vectors]
+
+
+def _plan(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> plans.Plan:
+    _check(a, b, scale_a, scale_b, bias, out_dtype)
+    site, output = dispatch.site_of(a.device), _output_dtype(out_dtype, scale_a, scale_b, bias)
+    shape, rows, cols = (*a.shape[:-1], b.shape[0]), math.prod(a.shape[:-1]), b.shape[0]
+    given = (a, b, scale_a, scale_b, bias)
+    operands = _operands(*given)
+    copies = any(
+        x is not None and x.data_ptr() != operand.data_ptr() for x, operand in zip(given, operands, strict=True)
+    )
+
+    def jobs(tiles: Tiles) -> int:
+        return plans.ceil_div(rows, tiles.rows) * plans.ceil_div(cols, tiles.cols)
+
+    tiles = choose_tiles(site.target, fills_device=jobs(choose_tiles(site.target)) >= site.device.multiprocessors)
+    launch = kernel(tiles, output).prepare(*operands, site.empty((rows, cols), dtype=output), jobs(tiles))
+
+    def plan(*tensors: Any) -> torch.Tensor:
+        out = site.empty(shape, dtype=output)
+        launch(*(tensor for tensor in (_operands(*tensors) if copies else tensors) if tensor is not None), out)
+        return out
+
+    return plan
+
+
+def _fake(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> torch.Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[0]), dtype=_output_dtype(out_dtype, scale_a, scale_b, bias))
+
+
+_op = registry.register(
+    "int8_matmul(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, ScalarType? out_dtype) -> Tensor",
+    _run,
+    _fake,
+)

@@ -1,0 +1,47 @@
+"""Makes the ops torch ops, and tells when a call can skip torch's dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import _C
+
+_library = torch.library.Library("portakern", "DEF")
+
+
+def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Defines torch.ops.portakern.<name>. `fake` must give results with the strides of `run`'s."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"portakern::{name}", fake, lib=_library)
+
+    def no_backward(context: Any, *gradients: Any) -> NoReturn:
+        raise NotImplementedError(f"the backward pass of {name} is not implemented")
+
+    torch.library.register_autograd(f"portakern::{name}", no_backward, lib=_library)
+    return getattr(torch.ops.portakern, name).default
+
+
+def is_direct(*tensors: Any) -> bool:
+    """Whether torch's dispatcher would only pass the call on. It costs about as much as the launch itself."""
+    if torch.compiler.is_compiling():
+        return False
+    for tensor in tensors:
+        if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+            return False
+        if tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled()):
+            return False
+    return not (
+        _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._is_any_autocast_enabled()
+        or _C._get_tracing_state()
+    )
+
+
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) else None

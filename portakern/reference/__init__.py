@@ -1,0 +1,11 @@
+"""Each op in a few lines of plain PyTorch: the specification that the kernels are compared with.
+
+They work in their inputs' dtype. Given float64 they are the truth, and given the real dtype they are the baseline.
+"""
+
+from portakern.reference.attention import attention
+from portakern.reference.int8 import int8_matmul
+from portakern.reference.inverse import chunked_inverse
+from portakern.reference.softmax import softmax
+
+__all__ = ["attention", "chunked_inverse", "int8_matmul", "softmax"]

@@ -1,0 +1,28 @@
+"""Where the C++ lives: inside the package when installed, beside it in a checkout."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+_ROOT = _PACKAGE if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent
+
+KERNELS = _ROOT / "kernels"
+BACKENDS = _ROOT / "backends"
+INCLUDE_DIRS = (KERNELS, BACKENDS)
+
+
+@functools.cache
+def kernel_source(name: str) -> str:
+    return (KERNELS / f"{name}.cpp").read_text(encoding="utf-8")
+
+
+@functools.cache
+def header_digest() -> str:
+    """Changes whenever any header does."""
+    digest = hashlib.sha256()
+    for header in sorted(path for folder in INCLUDE_DIRS for path in folder.rglob("*.h")):
+        digest.update(f"{header.relative_to(_ROOT).as_posix()}\0".encode() + header.read_bytes() + b"\0")
+    return digest.hexdigest()

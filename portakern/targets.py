@@ -1,0 +1,97 @@
+"""The table of targets: what each architecture offers, and so which lowering of the header it gets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Matrix = Literal["wgmma", "mma", "mfma", "wmma", "alias", "plain"]
+Copy = Literal["tma", "cp_async", "lds_direct", "plain"]
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    vendor: str
+    wave_size: int
+    matrix: Matrix
+    copy: Copy
+    shared_limit: int  # bytes for one block
+    generation: int = 0  # of CDNA or RDNA
+
+    @property
+    def asynchronous_products(self) -> bool:
+        """Whether groups of four waves multiply from shared memory while they do other work."""
+        return self.matrix == "wgmma"
+
+    @property
+    def persistent_blocks(self) -> bool:
+        """Whether a pipeline's block stays resident and takes job after job."""
+        return self.copy == "tma"
+
+    @property
+    def prefetches_in_registers(self) -> bool:
+        """Whether a ring's next tile waits in registers, so that a second stage in shared memory gains little."""
+        return self.copy not in ("tma", "cp_async")
+
+    @property
+    def bulky_operands(self) -> bool:
+        """Whether operands are repeated across lanes or staged, which leaves fewer registers for sums."""
+        return self.matrix in ("plain", "alias") or (self.matrix == "wmma" and self.generation == 3)
+
+    def macros(self) -> dict[str, int]:
+        """What selects this lowering in portakern.h."""
+        return {
+            f"PK_MATRIX_{self.matrix.upper()}": 1,
+            f"PK_COPY_{self.copy.upper()}": 1,
+            "PK_WAVE_SIZE": self.wave_size,
+            "PK_SHARED_LIMIT": self.shared_limit,
+            "PK_GENERATION": self.generation,
+        }
+
+    def restricted(self, lowering: str = "auto", async_copy: bool = True, shared_limit: int | None = None) -> Target:
+        """The same target, held back as `pk.config` asks."""
+        matrix, copy = self.matrix, self.copy
+        if matrix == "wgmma" and (lowering != "auto" or not async_copy):
+            matrix, copy = "mma", "cp_async"
+        if lowering == "alias" and matrix != "plain":
+            matrix = "alias"
+        limit = min(self.shared_limit, shared_limit or self.shared_limit)
+        return replace(self, matrix=matrix, copy=copy if async_copy else "plain", shared_limit=limit)
+
+
+HOST = Target("host", "host", 32, "plain", "plain", 64 * KIB)
+
+TARGETS = {
+    target.name: target
+    for target in (
+        HOST,
+        Target("sm_80", "nvidia", 32, "mma", "cp_async", 163 * KIB),
+        Target("sm_86", "nvidia", 32, "mma", "cp_async", 99 * KIB),
+        Target("sm_89", "nvidia", 32, "mma", "cp_async", 99 * KIB),
+        Target("sm_90a", "nvidia", 32, "wgmma", "tma", 227 * KIB),
+        Target("gfx942", "amd", 64, "mfma", "lds_direct", 64 * KIB, generation=3),
+        Target("gfx1100", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
+        # Only the host runs these: the alias lowering over a wmma whose layout is scrambled.
+        Target("alias32", "host", 32, "alias", "cp_async", 99 * KIB),
+        Target("alias64", "host", 64, "alias", "plain", 64 * KIB),
+    )
+}
+
+
+def canonical_name(name: str) -> str:
+    """`GFX90A:sramecc+:xnack-` is gfx90a, and `SM90` is sm_90a."""
+    plain = name.strip().lower().partition(":")[0]
+    if plain.startswith("sm") and not plain.startswith("sm_"):
+        plain = "sm_" + plain[2:]
+    return plain + "a" if plain + "a" in TARGETS and plain.startswith("sm_") else plain
+
+
+def find(name: str) -> Target:
+    if not isinstance(name, str):
+        raise TypeError(f"a target is named by a string such as 'gfx942', got {name!r}")
+    if canonical_name(name) not in TARGETS:
+        raise ValueError(f"unknown target {name!r}; the known ones are {', '.join(TARGETS)}")
+    return TARGETS[canonical_name(name)]
