@@ -1,0 +1,46 @@
+"""The chunked inverse beside FLA's and torch's, and beside a copy."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from portakern import reference
+from portakern.bench.measure import Contest, Row, copy_of
+from portakern.ops.inverse import chunked_inverse
+from portakern.suite.accuracy import error_share
+
+
+def solve_tril(a: torch.Tensor, cu_seqlens: torch.Tensor | None = None) -> torch.Tensor:
+    from fla.ops.utils import solve_tril
+
+    return solve_tril(a, cu_seqlens=cu_seqlens, output_dtype=a.dtype)
+
+
+def inverse(device: torch.device, C: int, B: int = 4, T: int = 8192, H: int = 32) -> Contest:
+    chunks = (torch.randn(B, T // C, H, C, C, device=device) * C**-0.5).tril(-1)
+    a = chunks.transpose(2, 3).reshape(B, T, H, C)
+    identity = torch.eye(C, device=device)
+
+    def error(x: torch.Tensor) -> float:
+        last = a[-1:, -4 * C :]
+        truth, baseline = (reference.chunked_inverse(values, layout="bsnd") for values in (last.double(), last))
+        return error_share(x[-1:, -4 * C :], truth, baseline, factor=4)
+
+    peers = {
+        "FLA": lambda: solve_tril(a),
+        "torch": lambda: torch.linalg.solve_triangular(chunks, identity, upper=False, unitriangular=True),
+        "copy": copy_of(a),
+    }
+    return Contest(lambda: chunked_inverse(a, layout="bsnd"), peers, error, moved_bytes=2 * a.nbytes)
+
+
+ROWS = [
+    Row(
+        "inverse, C <= 64" if C <= 64 else "inverse, C = 128",
+        f"B4 T8192 H32 C{C} fp32",
+        functools.partial(inverse, C=C),
+    )
+    for C in (16, 32, 64, 128)
+]

@@ -1,0 +1,95 @@
+"""A benchmark row, and what comes of measuring it."""
+
+from __future__ import annotations
+
+import statistics
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from portakern.bench import timing
+from portakern.suite.accuracy import Mismatch
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Contest:
+    ours: Call
+    peers: dict[str, Call]
+    error_share: Callable[[Any], float]  # of our result
+    operations: float = 0
+    moved_bytes: float = 0
+    timer: Callable[[Call, torch.device], float] = timing.microseconds
+
+
+@dataclass(frozen=True)
+class Row:
+    table: str
+    shape: str
+    set_up: Callable[[torch.device], Contest]
+
+
+@dataclass
+class Result:
+    table: str
+    shape: str
+    wrong: str | None = None  # a wrong result has no time
+    microseconds: float | None = None
+    rate: str = ""
+    error_share: float | None = None
+    peer_microseconds: dict[str, float] = field(default_factory=dict)
+    speedups: dict[str, float] = field(default_factory=dict)  # the peer's time over ours
+    skipped_peers: dict[str, str] = field(default_factory=dict)
+
+
+def measure(row: Row, device: torch.device) -> Result:
+    torch.manual_seed(0)
+    contest, result = row.set_up(device), Result(row.table, row.shape)
+    try:
+        result.error_share = contest.error_share(contest.ours())
+        if result.error_share > 1:
+            raise Mismatch(f"the error is {result.error_share:.3g} times what is allowed")
+    except Mismatch as mismatch:
+        result.wrong = str(mismatch)
+        return result
+
+    result.microseconds = took = contest.timer(contest.ours, device)
+    if contest.operations:
+        result.rate = f"{contest.operations / took / 1e6:.0f} Top/s"
+    elif contest.moved_bytes:
+        result.rate = f"{contest.moved_bytes / took / 1e6:.2f} TB/s"
+    for name, peer in contest.peers.items():
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                result.peer_microseconds[name] = contest.timer(peer, device)
+            result.speedups[name] = result.peer_microseconds[name] / took
+        except (ImportError, RuntimeError, AssertionError) as refusal:
+            result.skipped_peers[name] = str(refusal).partition("\n")[0] or type(refusal).__name__
+    return result
+
+
+def mean_speedups(results: Iterable[Result]) -> dict[str, dict[str, float]]:
+    """For each table and peer, the geometric mean over the rows that have that peer."""
+    ratios: dict[str, dict[str, list[float]]] = {}
+    for result in results:
+        for peer, speedup in result.speedups.items():
+            ratios.setdefault(result.table, {}).setdefault(peer, []).append(speedup)
+    return {
+        table: {peer: statistics.geometric_mean(xs) for peer, xs in peers.items()} for table, peers in ratios.items()
+    }
+
+
+def copy_of(tensor: torch.Tensor) -> Call:
+    """The limit for an op that reads and writes that much."""
+    other = torch.empty_like(tensor)
+    return lambda: other.copy_(tensor)
+
+
+def sample(count: int, device: torch.device, most: int = 64) -> torch.Tensor:
+    """Indices spread from the first to the last, for results too large to check whole in fp64."""
+    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64, device=device).long()

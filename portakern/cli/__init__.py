@@ -1,0 +1,22 @@
+"""The command line: one module for each command."""
+
+from __future__ import annotations
+
+import typer
+
+from portakern.cli import bench, demo
+from portakern.cli.common import reporting_errors
+
+app = typer.Typer(
+    help="GPU kernels written once for NVIDIA and AMD. Exit status: 0 fine, 1 a check failed, 2 wrong usage.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("demo")(reporting_errors(demo.command))
+app.command("bench")(reporting_errors(bench.command))
+
+
+def main() -> None:
+    app(prog_name="portakern")

@@ -1,0 +1,23 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+SLOW_BY_DESIGN = [HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=SLOW_BY_DESIGN
+)
+settings.load_profile("quick")
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("torch sees no GPU")
+    return torch.device("cuda", 0)
