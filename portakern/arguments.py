@@ -62,7 +62,7 @@ def _scalar(name: str, dtype: Any, value: Any) -> bytes:
     if dtype.is_floating_point:
         if not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-        if dtype == torch.float32 and abs(value) < 3e38:
+        if dtype == torch.float32 and abs(float(value)) < 3e38:
             return struct.pack("<f", value)
         return (
             torch.tensor([float(value)], dtype=torch.float64, device="cpu")
