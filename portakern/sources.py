@@ -23,6 +23,7 @@ def kernel_source(name: str) -> str:
 def header_digest() -> str:
     """Changes whenever any header does."""
     digest = hashlib.sha256()
-    for header in sorted(path for folder in INCLUDE_DIRS for path in folder.rglob("*.h")):
-        digest.update(f"{header.relative_to(_ROOT).as_posix()}\0".encode() + header.read_bytes() + b"\0")
+    for folder in INCLUDE_DIRS:
+        for header in sorted(folder.rglob("*.h")):
+            digest.update(f"{header.relative_to(folder).as_posix()}\0".encode() + header.read_bytes() + b"\0")
     return digest.hexdigest()

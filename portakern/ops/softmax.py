@@ -14,7 +14,7 @@ from portakern.ops import checks, plans, registry
 from portakern.targets import Target
 
 _VECTORS = 4  # that a lane has in flight
-_MOST_THREADS, _USUAL_THREADS = 1024, 256
+_MOST_THREADS, _USUAL_THREADS = 512, 256
 
 _plans = plans.Plans()
 

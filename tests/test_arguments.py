@@ -1,0 +1,119 @@
+"""Bad arguments raise before any launch, naming the argument. Ordinary ones just work."""
+
+import inspect
+
+import numpy
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import portakern as pk
+from portakern.suite import softmax as softmax_cases
+from portakern.suite.case import Trial
+
+OPS = (pk.attention, pk.softmax, pk.int8_matmul, pk.chunked_inverse)
+Q = torch.zeros(1, 4, 4, 64, dtype=torch.float16)
+X = torch.zeros(4, 4)
+A = torch.zeros(4, 16, dtype=torch.int8)
+
+BAD_CALLS = [
+    (lambda: pk.attention(Q[0], Q, Q), ValueError, r"q must have shape \[B, Tq, H, D\], got \[4, 4, 64\]"),
+    (lambda: pk.attention(Q, Q[..., :32], Q), ValueError, "k must have q's B=1 and D=64"),
+    (lambda: pk.attention(Q, Q, Q[:, :3]), ValueError, "v must have k's"),
+    (lambda: pk.attention(Q, Q[:, :, :3], Q[:, :, :3]), ValueError, "k's heads must divide q's 4, got 3"),
+    (lambda: pk.attention(Q, Q.bfloat16(), Q), TypeError, "k must have dtype torch.float16, got torch.bfloat16"),
+    (lambda: pk.attention(Q.double(), Q.double(), Q.double()), TypeError, r"cast it with q.float\(\)"),
+    (lambda: pk.attention(Q, Q.to("meta"), Q), ValueError, "k must be on cpu as q is, got meta"),
+    (lambda: pk.attention(Q, None, Q), TypeError, "k must be a torch tensor"),
+    (lambda: pk.attention(Q, Q, Q, causal="yes"), ValueError, "causal must be"),
+    (lambda: pk.attention(Q, Q, Q, scale="1"), TypeError, "scale must be a number"),
+    (lambda: pk.softmax([1.0]), TypeError, "x must be a torch tensor, a NumPy array or a CuPy array, got list"),
+    (lambda: pk.softmax(X.double()), TypeError, r"cast it with x.float\(\)"),
+    (lambda: pk.softmax(X.long()), TypeError, "x must have dtype"),
+    (lambda: pk.softmax(X.to_sparse()), TypeError, "x must be a dense tensor"),
+    (lambda: pk.softmax(X, 2), ValueError, "dim must be from -2 to 1"),
+    (lambda: pk.softmax(X, [0]), TypeError, "dim must be an integer"),
+    (lambda: pk.softmax(X, dtype=torch.int32), TypeError, "dtype must be"),
+    (lambda: pk.softmax(X[0, :1].expand(2**30 + 1)), ValueError, r"at most 2\*\*30"),
+    (lambda: pk.int8_matmul(X, A), TypeError, "a must have dtype torch.int8"),
+    (lambda: pk.int8_matmul(A, A.T), ValueError, r"b's K=4, got \[4, 16\]; b is \[N, K\]"),
+    (lambda: pk.int8_matmul(A, A, torch.ones(3)), ValueError, r"scale_a must be a scalar or have shape \[4\]"),
+    (lambda: pk.int8_matmul(A, A, bias=torch.ones(3)), ValueError, r"bias must have shape \[4\]"),
+    (lambda: pk.int8_matmul(A, A, 2.0, out_dtype=torch.int32), TypeError, "out_dtype must be"),
+    (lambda: pk.int8_matmul(*[A[:, :1].expand(4, 131072)] * 2), ValueError, "K must be under 131072"),
+    (lambda: pk.chunked_inverse(X[:3]), ValueError, r"a must have shape \[..., C, C\]"),
+    (lambda: pk.chunked_inverse(X, layout="bsnd"), ValueError, r"a must have shape \[B, T, H, C\]"),
+    (lambda: pk.chunked_inverse(X, layout="bnsd"), ValueError, "layout must be 'contiguous' or 'bsnd'"),
+    (lambda: pk.chunked_inverse(torch.zeros(129, 129)), ValueError, "at most 128, got 129"),
+    (lambda: pk.config(lowering="fast"), ValueError, "lowering must be one of auto, alias, mma"),
+    (lambda: pk.config(emulate="voodoo"), ValueError, "emulate: unknown target 'voodoo'"),
+    (lambda: pk.config(shared_limit=100), ValueError, "shared_limit must be at least"),
+]
+
+NOT_IMPLEMENTED = [
+    lambda: pk.attention(Q, Q, Q, window=(1, 1)),
+    lambda: pk.attention(Q, Q, Q, dropout_p=0.1),
+    lambda: pk.attention(Q.float(), Q.float(), Q.float()),
+    lambda: pk.softmax(X, causal=True),
+    lambda: pk.softmax(X, scale=2.0),
+    lambda: pk.softmax(X.clone().requires_grad_()).sum().backward(),
+    lambda: pk.chunked_inverse(X, upper=True),
+]
+
+
+@pytest.mark.parametrize(("call", "error", "message"), BAD_CALLS, ids=[message for *_, message in BAD_CALLS])
+def test_bad_call(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.parametrize("call", NOT_IMPLEMENTED)
+def test_an_option_is_never_ignored(call):
+    with pytest.raises(NotImplementedError):
+        call()
+
+
+def test_mixed_devices(gpu):
+    with pytest.raises(ValueError, match="b must be on cuda:0 as a is, got cpu"):
+        pk.int8_matmul(A.to(gpu), A)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_twin_has_the_same_signature(op):
+    assert inspect.signature(getattr(pk.reference, op.__name__)) == inspect.signature(op)
+
+
+@pytest.mark.parametrize("name", ["GFX942", " gfx942 ", "gfx942:sramecc+:xnack-", "SM_90", "sm90a"])
+def test_target_names_as_people_write_them(name):
+    with pk.config(emulate=name):
+        assert pk.softmax(X).tolist() == [[0.25] * 4] * 4
+
+
+def test_numpy_in_numpy_out():
+    random = numpy.random.default_rng(0)
+    q = random.normal(size=(1, 9, 2, 64)).astype(numpy.float16)
+    x = random.normal(size=(8, 8)).astype(">f4")[::-1]
+    a = numpy.broadcast_to(random.integers(-128, 128, (5, 20), numpy.int8), (2, 5, 20))
+    for op, args in zip(OPS, ((q, q, q), (x, 0, numpy.float32), (a, a[0], numpy.float32(2)), (x,)), strict=True):
+        result = op(*args)
+        assert isinstance(result, numpy.ndarray)
+        numpy.testing.assert_allclose(result, getattr(pk.reference, op.__name__)(*args), atol=4e-3, rtol=1e-5)
+
+
+@given(shape=st.lists(st.integers(1, 9), min_size=1, max_size=3), data=st.data())
+def test_softmax_of_any_view(shape, data):
+    trial = Trial(torch.device("cpu"), 0)
+    strides = [data.draw(st.integers(0, 40)) for _ in shape]
+    x = trial.normal(1200, dtype=torch.float32).as_strided(shape, strides, 64 + data.draw(st.integers(0, 7)))
+    softmax_cases.compare(trial, x, data.draw(st.integers(-len(shape), len(shape) - 1)))
+
+
+@given(
+    M=st.integers(1, 300), N=st.integers(1, 300), K=st.integers(1, 300), target=st.sampled_from(["sm_90a", "gfx942"])
+)
+def test_int8_matmul_of_any_size(M, N, K, target):
+    trial = Trial(torch.device("cpu"), 0)
+    a, b = trial.integers(M, K), trial.integers(N, K)
+    with pk.config(emulate=target):
+        assert torch.equal(pk.int8_matmul(a, b), a.int() @ b.int().T)

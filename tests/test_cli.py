@@ -1,0 +1,83 @@
+"""`demo` and `bench`, and what happens on a machine that lacks something."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from portakern import bench
+from portakern.bench import measure, plot
+from portakern.cli import app
+
+CPU = torch.device("cpu")
+
+
+def python(*args, **environment):
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", **environment}
+    return subprocess.run([sys.executable, *args], env=environment, capture_output=True, text=True)
+
+
+def test_demo():
+    result = CliRunner().invoke(app, ["demo", "--json"])
+    assert result.exit_code == 0
+    ops = json.loads(result.stdout)["ops"]
+    assert [op["op"] for op in ops] == ["attention", "softmax", "int8_matmul", "chunked_inverse"]
+    assert all(0 < op["error_share"] <= 1 and op["microseconds"] > 0 for op in ops)
+
+
+def test_import_needs_no_compiler_and_loads_no_driver(tmp_path):
+    program = "import sys, torch; before = set(sys.modules); import portakern; print(*set(sys.modules) - before)"
+    done = python("-c", program, PATH="", CXX="", PORTAKERN_CACHE=str(tmp_path))
+    assert done.returncode == 0
+    assert not {name.partition(".")[0] for name in done.stdout.split()} & {"cuda", "hip", "pyopencl", "typer"}
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_missing_compiler_is_one_sentence():
+    done = python("-m", "portakern", "demo", PATH="", CXX="")
+    assert done.returncode == 1
+    assert done.stderr.startswith("portakern: CPU tensors need a C++17 compiler: install g++")
+    assert done.stderr.count("\n") == 1
+
+
+def test_a_bad_environment_variable_is_wrong_usage():
+    done = python("-m", "portakern", "demo", PORTAKERN_LOWERING="fastest")
+    assert done.returncode == 2
+    assert "PORTAKERN_LOWERING must be one of" in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [["bench", "--op", "conv"], ["bench", "--plot", "speed.xyz"], ["nonsense"]])
+def test_wrong_usage(arguments):
+    assert CliRunner().invoke(app, arguments).exit_code == 2
+
+
+def test_bench_without_a_gpu():
+    done = python("-m", "portakern", "bench", "--json")
+    assert done.returncode == 1
+    assert "needs a GPU" in json.loads(done.stdout)["error"]
+
+
+def test_a_wrong_result_has_no_time():
+    row = measure.Row("table", "shape", lambda _: measure.Contest(lambda: 0, {"peer": lambda: 0}, lambda _: 1.5))
+    result = measure.measure(row, CPU)
+    assert (result.microseconds, result.speedups) == (None, {})
+    assert "1.5 times" in result.wrong
+
+
+def test_rows_are_checked_timed_and_drawn(tmp_path):
+    set_ups = [
+        lambda device: bench.attention.forward(device, 1, 2, 1, 40, 128, causal=True),
+        lambda device: bench.softmax.forward(device, 8, 100),
+        lambda device: bench.int8.matmul(device, 32, 32, 32),
+        lambda device: bench.inverse.inverse(device, 16, 1, 64, 2),
+    ]
+    results = [measure.measure(measure.Row(f"table {n}", "shape", set_up), CPU) for n, set_up in enumerate(set_ups)]
+    assert [result.wrong for result in results] == [None] * 4
+    assert "cuDNN" in results[0].skipped_peers
+    assert measure.mean_speedups(results)["table 1"]["copy"] == pytest.approx(results[1].speedups["copy"])
+    plot.save(plot.new_figure(), results, "CPU", tmp_path / "speed.png")
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,73 @@
+"""Breaks one thing in a copy of the C++, and expects the suite to notice."""
+
+import shutil
+
+import pytest
+import torch
+
+import portakern as pk
+from portakern import settings, sources, suite
+from portakern.ops import plans
+from portakern.suite import accuracy
+from portakern.suite.case import Trial
+
+# target, op, file, what is there, what replaces it
+FAULTS = {
+    "NVIDIA lane layout": ("sm_80", "int8", "nvidia/atom.h", "e / 4 * 8 + lane % 4 * 2 + e % 2", "e / 4 * 2 + lane % 4 * 4 + e % 2"),
+    "RDNA 3 lane layout": ("gfx1100", "attention", "amd/atom.h", "duplicates ? 2 * e + lane / 16 :", "false ? 0 :"),
+    "MFMA factors not swapped": ("gfx942", "attention", "amd/atom.h", "product_bf16(sum, b.word, a.word)", "product_bf16(sum, a.word, b.word)"),
+    "alias layout assumed": ("alias32", "int8", "common/alias_atom.h", "return index_[e] / 16;", "return lane_index() / 2;"),
+    "no wait for cp.async": ("sm_80", "int8", "nvidia/copy.h", "isa::cp_async_wait<Pending>();", ""),
+    "no wait for loads to LDS": ("gfx942", "header", "amd/copy.h", "isa::wait_for_loads();", ""),
+    "no wait for wgmma": ("sm_90a", "attention", "nvidia/warpgroup_multiplier.h", "wgmma_wait<Pending>", "wgmma_wait<Pending + 1>"),
+    "no wait for TMA": ("sm_90a", "int8", "nvidia/producer_pipeline.h", ".wait_until_full(acquired_[I]++)", ", acquired_[I]++"),
+    "no wait for an empty slot": ("sm_90a", "attention", "nvidia/producer_pipeline.h", "emptied[sequence % Stages].wait(", "void("),
+    "no barrier": ("gfx1100", "int8", "common/interleaved_pipeline.h", "    sync_block();", ""),
+}  # fmt: skip
+
+
+def forget_kernels():
+    for cached in (sources.header_digest, plans.kernel):
+        cached.cache_clear()
+
+
+@pytest.fixture
+def backends(tmp_path, monkeypatch):
+    """A copy of backends/ that kernels compile against until the test ends."""
+    copy = shutil.copytree(sources.BACKENDS, tmp_path / "backends")
+    monkeypatch.setattr(sources, "INCLUDE_DIRS", (sources.KERNELS, copy))
+    monkeypatch.setenv("PORTAKERN_CACHE", str(tmp_path / "cache"))
+    forget_kernels()
+    yield copy
+    forget_kernels()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_fault_turns_the_suite_red(fault, backends):
+    target, op, file, right, wrong = FAULTS[fault]
+    text = (backends / file).read_text()
+    assert right in text
+    (backends / file).write_text(text.replace(right, wrong))
+
+    cases = [case for case in suite.CASES if case.op == op and case.scale == suite.Scale.QUICK]
+    with pk.config(emulate=target):
+        failure = next((o for o in (suite.run(case, "cpu") for case in cases) if o.status == "failed"), None)
+    assert failure is not None
+    assert "refused the kernel" not in failure.message
+
+
+@pytest.mark.parametrize("wrong", [1.01, torch.nan, torch.inf])
+def test_one_wrong_element_breaks_the_accuracy_rule(wrong):
+    truth = torch.ones(1000, dtype=torch.float64)
+    ours = truth.half().index_fill(0, torch.tensor(7), wrong)
+    with pytest.raises(accuracy.Mismatch):
+        Trial(torch.device("cpu"), 0).within(accuracy.error_share(ours, truth, truth.half()))
+
+
+def test_a_write_past_the_result_is_caught():
+    def overrun(trial):
+        result = settings.current().settings.allocate((4,), dtype=torch.float32)
+        result.as_strided((5,), (1,)).zero_()
+
+    outcome = suite.run(suite.Case("header", "overrun", overrun, suite.Scale.QUICK), "cpu")
+    assert (outcome.status, outcome.message) == ("failed", "a kernel wrote outside its tensor")
