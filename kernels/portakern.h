@@ -7,6 +7,8 @@
 #include "nvidia/platform.h"
 #elif defined(PK_PLATFORM_HIP)
 #include "amd/platform.h"
+#elif defined(PK_PLATFORM_OPENCL)
+#include "opencl/platform.h"
 #elif defined(PK_PLATFORM_HOST)
 #include "host/platform.h"
 #else

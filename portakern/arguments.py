@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from portakern.drivers.base import MapLayout
+from portakern.drivers.base import Extent, MapLayout
 from portakern.manifest import Kind, Manifest, Parameter
 
 VECTOR_BYTES = 16
@@ -23,7 +23,7 @@ class Packed:
     """Everything but the tensors' addresses, which change from launch to launch."""
 
     data: bytearray
-    address_words: list[int] = field(default_factory=list)  # where each tensor's address goes, in 8-byte words
+    extents: list[Extent] = field(default_factory=list)  # one for each tensor
     maps: list[tuple[int, int, MapLayout]] = field(default_factory=list)  # byte offset, its address word, layout
     counter_word: int | None = None
     jobs: int | None = None
@@ -82,13 +82,17 @@ def _scalar(name: str, dtype: Any, value: Any) -> bytes:
         raise ValueError(f"{name} must fit {dtype}, got {value}") from None
 
 
+def _extent(offset: int, parameter: Parameter, tensor: torch.Tensor) -> Extent:
+    return Extent(offset // 8, tensor.itemsize, tuple(tensor.shape), tuple(_strides(tensor)), parameter.writable)
+
+
 def _pack_tensor(packed: Packed, name: str, parameter: Parameter, tensor: Any) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor or None, got {type(tensor).__name__}")
     if parameter.dtype not in (None, tensor.dtype):
         raise TypeError(f"{name} must have dtype {parameter.dtype}, got {tensor.dtype}")
     if parameter.kind == Kind.POINTER:
-        packed.address_words.append(parameter.offset // 8)
+        packed.extents.append(_extent(parameter.offset, parameter, tensor))
         return
     if tensor.dim() != parameter.rank:
         raise ValueError(f"{name} must have {parameter.rank} dimensions, got shape {tuple(tensor.shape)}")
@@ -101,7 +105,7 @@ def _pack_tensor(packed: Packed, name: str, parameter: Parameter, tensor: Any) -
     at = parameter.offset + {Kind.TENSOR: 0, Kind.SOURCE: 8, Kind.MAPPED_SOURCE: 128}[parameter.kind]
     strides = _strides(tensor)
     struct.pack_into(f"<{2 * parameter.rank}q", packed.data, at + 8, *tensor.shape, *strides)
-    packed.address_words.append(at // 8)
+    packed.extents.append(_extent(at, parameter, tensor))
     if parameter.kind == Kind.MAPPED_SOURCE and tensor.numel():
         # A broadcast dimension becomes one of size one, whose stride is never used but must be valid.
         sizes = tuple(size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from portakern import settings, targets
-from portakern.drivers import cuda, hip, host
+from portakern.drivers import cuda, hip, host, opencl
 from portakern.drivers.base import Device
 
 
@@ -32,6 +32,7 @@ def gpu(index: int) -> Device:
 
 
 _host = functools.cache(host.HostDevice)
+opencl_device = functools.cache(opencl.OpenclDevice)
 
 
 @functools.cache
@@ -39,6 +40,8 @@ def _site(where: torch.device, scope: settings.Scope) -> Site:
     chosen = scope.settings
     if where.type == "cuda":
         device = gpu(where.index)
+    elif where.type == "cpu" and chosen.opencl is not None:
+        device = opencl_device(chosen.opencl)
     elif where.type == "cpu":
         device = _host(targets.find(chosen.emulate), chosen.shuffle_lanes)
     else:

@@ -36,10 +36,10 @@ class Launch:
         self, device: Device, function: Function, manifest: Manifest, packed: Packed, geometry: Geometry
     ) -> None:
         self._device, self._function, self._manifest, self._packed = device, function, manifest, packed
-        self._address_words = packed.address_words
+        self._address_words = [extent.word for extent in packed.extents]
         self._draws_jobs = packed.jobs is not None and packed.jobs > geometry.grid[0]
         self._is_simple = not (packed.maps or self._draws_jobs)
-        self._start = function.launcher(geometry) if all(geometry.grid) else _do_nothing
+        self._start = function.launcher_for(geometry, packed.extents) if all(geometry.grid) else _do_nothing
         self._idle_frames: list[_Frame] = []
 
     def __call__(self, *tensors: torch.Tensor) -> None:

@@ -25,6 +25,7 @@ class Settings:
     async_copy: bool = True
     shared_limit: int | None = None
     emulate: str = "host"
+    opencl: int | None = None  # takes the place of `emulate`
     shuffle_lanes: int = 0
     allocate: Callable[..., torch.Tensor] = torch.empty  # the suite puts guards round the ops' results
 
@@ -69,11 +70,11 @@ def config(
         async_copy: False makes a GPU behave as one without asynchronous copies.
         shared_limit: the most bytes of shared memory that a block may use; at least 49152.
         emulate: a target whose lowering runs on the host for CPU tensors; "host" for none.
-        opencl: the OpenCL device that runs CPU tensors.
+        opencl: the OpenCL device that runs CPU tensors, by its number. Of this and `emulate`, the innermost wins.
         shuffle_lanes: a seed for running the host's lanes in a random order; 0 for wave by wave.
     """
-    if opencl is not None:
-        raise NotImplementedError("opencl is not implemented")
+    if emulate is not None and opencl is not None:
+        raise ValueError("emulate and opencl both say where CPU tensors run: give one of them")
     changes: dict[str, Any] = {}
     if lowering is not None:
         changes["lowering"] = _lowering("lowering", lowering)
@@ -84,7 +85,11 @@ def config(
     if shared_limit is not None:
         changes["shared_limit"] = _integer("shared_limit", shared_limit, LEAST_SHARED_LIMIT)
     if emulate is not None:
-        changes["emulate"] = _target("emulate", emulate)
+        changes.update(emulate=_target("emulate", emulate), opencl=None)
+    if opencl is not None:
+        if isinstance(opencl, bool):  # True would be the second device, and False the first
+            raise TypeError(f"opencl must be a device's number, got {opencl}")
+        changes.update(emulate="host", opencl=_integer("opencl", opencl, 0))
     if shuffle_lanes is not None:
         changes["shuffle_lanes"] = _integer("shuffle_lanes", shuffle_lanes, 0)
     return override(**changes)
@@ -94,7 +99,12 @@ def config(
 def _from_environment() -> Scope:
     lowering = _lowering("PORTAKERN_LOWERING", os.environ.get("PORTAKERN_LOWERING") or "auto")
     emulate = _target("PORTAKERN_EMULATE", os.environ.get("PORTAKERN_EMULATE") or "host")
-    return _scope_for(Settings(lowering=lowering, emulate=emulate))
+    opencl = os.environ.get("PORTAKERN_OPENCL", "").strip()
+    if opencl and not opencl.isdecimal():
+        raise ValueError(f"PORTAKERN_OPENCL must be a device's number, got {opencl!r}")
+    if opencl and emulate != "host":
+        raise ValueError("PORTAKERN_EMULATE and PORTAKERN_OPENCL both say where CPU tensors run: set one of them")
+    return _scope_for(Settings(lowering=lowering, emulate=emulate, opencl=int(opencl) if opencl else None))
 
 
 def _lowering(name: str, value: object) -> str:

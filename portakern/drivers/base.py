@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +31,17 @@ class MapLayout:
     box_rows: int
 
 
+@dataclass(frozen=True)
+class Extent:
+    """A tensor argument: where its address is among the parameters, and which bytes from there on are its own."""
+
+    word: int
+    element_bytes: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    writable: bool
+
+
 class Function(ABC):
     """A kernel loaded on a device."""
 
@@ -40,6 +51,10 @@ class Function(ABC):
 
         That array and the parameters may be reused as soon as the call returns.
         """
+
+    def launcher_for(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
+        """The same, for tensors of those extents. Only a driver that has to copy them needs to know."""
+        return self.launcher(geometry)
 
     def idle_counter(self) -> int | None:
         """The address of a zeroed job counter that only the current stream uses, if there is one to spare."""

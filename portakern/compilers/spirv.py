@@ -1,0 +1,99 @@
+"""clang and LLVM's tools, which build kernels into SPIR-V for OpenCL devices."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+from portakern.cache import Binary
+from portakern.compilers import pauses
+from portakern.compilers.base import Compiler
+from portakern.errors import CompileError, ToolchainError
+from portakern.targets import Target
+
+_OLDEST = 22
+_MISSING = (
+    f"OpenCL needs clang and LLVM's opt, {_OLDEST} or later: install clang-{_OLDEST} and llvm-{_OLDEST}, "
+    "or name that clang in PORTAKERN_CLANG."
+)
+_MANIFEST = re.compile(r"^@pk_manifest = .*$", re.M)
+# What keeps the helpers alive, and hints to LLVM's optimiser that no driver needs.
+_HINTS = re.compile(r"^(@llvm\.(compiler\.)?used = |.* call .*@llvm\.(lifetime|experimental\.noalias|assume)).*$", re.M)
+_LENGTH = struct.Struct("<I")
+
+
+class Spirv(Compiler):
+    """Its image is the module's length, the module, and the manifest, which SPIR-V would not keep in one piece."""
+
+    platform = "OPENCL"
+    suffix = ".spv"
+
+    def __init__(self, clang: str, sub_groups: bool) -> None:
+        self._clang, self._sub_groups = clang, sub_groups
+        self._opt = shutil.which("opt", path=Path(clang).resolve().parent) or ""
+        try:
+            version = subprocess.run([clang, "--version"], capture_output=True, text=True, check=True).stdout
+        except (OSError, subprocess.CalledProcessError):
+            raise ToolchainError(_MISSING) from None
+        major = re.search(r"clang version (\d+)", version)
+        if not major or int(major[1]) < _OLDEST or not self._opt:
+            raise ToolchainError(_MISSING)
+        self.identity = version.partition("\n")[0]
+
+    def options(self, target: Target) -> list[str]:
+        return [
+            *("-x", "hip", "--offload=spirv64", "--offload-device-only", "-nogpuinc", "-nogpulib", "-std=c++17", "-w"),
+            *("-O1", "-fno-strict-aliasing", "-fno-unroll-loops", "-ffp-contract=off", "-fsigned-char"),
+            *("-mllvm", "-inline-threshold=1000000"),  # lambdas too, as on the other GPUs
+            *(() if self._sub_groups else ("-DPK_SOFTWARE_WAVES=1",)),
+        ]
+
+    def compile(self, source: str, options: list[str]) -> Binary:
+        module = self._run([self._clang, *options, "-emit-llvm", "-S"], source).decode()
+        manifest = _manifest(module)
+        if self._sub_groups:
+            wave_size = next(option for option in options if option.startswith("-DPK_WAVE_SIZE=")).partition("=")[2]
+            module = re.sub(r"(@pk_entry\(.*)\{\n", rf"\1!intel_reqd_sub_group_size !{{i32 {wave_size}}} {{\n", module)
+        else:
+            module = pauses.lower(module, self._run_passes)
+        module = _HINTS.sub("", module)
+        module = self._run_passes("internalize,globaldce", module)
+        version = "1.3" if self._sub_groups else "1.2"  # shuffles came with 1.3
+        code = self._run([self._clang, f"--target=spirv64v{version}", "-O0", "-w", "-c", "-x", "ir"], module)
+        return Binary(_LENGTH.pack(len(code)) + code + manifest, "")
+
+    def _run_passes(self, passes: str, module: str) -> str:
+        command = [self._opt, "-S", f"-passes={passes}", "-internalize-public-api-list=pk_entry"]
+        return self._run(command, module).decode()
+
+    def _run(self, command: list[str], text: str) -> bytes:
+        done = subprocess.run([*command, "-", "-o", "-"], input=text.encode(), capture_output=True, check=False)
+        if done.returncode:
+            raise CompileError(f"{self.identity} refused the kernel:\n{done.stderr.decode(errors='replace')}")
+        return done.stdout
+
+
+def _manifest(module: str) -> bytes:
+    line = _MANIFEST.search(module)
+    numbers = [int(number) for number in re.findall(r"i32 (-?\d+)", line[0] if line else "")]
+    return struct.pack(f"<{len(numbers)}i", *numbers)
+
+
+def module_of(image: bytes) -> bytes:
+    """The SPIR-V alone."""
+    return image[_LENGTH.size : _LENGTH.size + _LENGTH.unpack_from(image)[0]]
+
+
+@functools.cache
+def find(sub_groups: bool) -> Spirv:
+    """`sub_groups` says whether waves are the device's sub-groups, or made in software."""
+    named = os.environ.get("PORTAKERN_CLANG")
+    for name in (named,) if named else (f"clang-{_OLDEST}", "clang"):
+        if path := shutil.which(name):
+            return Spirv(path, sub_groups)
+    raise ToolchainError(_MISSING)
