@@ -20,6 +20,14 @@ class Target:
     copy: Copy
     shared_limit: int  # bytes for one block
     generation: int = 0  # of CDNA or RDNA
+    multiplies_bfloat16: bool = True  # if the matrix unit does not, bf16 and fp32 products are plain arithmetic
+
+    @property
+    def matrix_types(self) -> tuple[str, ...]:
+        """The operand types whose products run on the matrix unit. fp32 goes there as three bf16 terms."""
+        if self.matrix == "plain":
+            return ()
+        return ("float16", "bfloat16", "float32", "int8") if self.multiplies_bfloat16 else ("float16", "int8")
 
     @property
     def asynchronous_products(self) -> bool:
@@ -49,6 +57,7 @@ class Target:
             "PK_WAVE_SIZE": self.wave_size,
             "PK_SHARED_LIMIT": self.shared_limit,
             "PK_GENERATION": self.generation,
+            "PK_MULTIPLIES_BFLOAT16": int(self.multiplies_bfloat16),
         }
 
     def restricted(self, lowering: str = "auto", async_copy: bool = True, shared_limit: int | None = None) -> Target:
@@ -68,12 +77,24 @@ TARGETS = {
     target.name: target
     for target in (
         HOST,
+        Target("sm_75", "nvidia", 32, "alias", "plain", 64 * KIB, multiplies_bfloat16=False),
         Target("sm_80", "nvidia", 32, "mma", "cp_async", 163 * KIB),
         Target("sm_86", "nvidia", 32, "mma", "cp_async", 99 * KIB),
         Target("sm_89", "nvidia", 32, "mma", "cp_async", 99 * KIB),
         Target("sm_90a", "nvidia", 32, "wgmma", "tma", 227 * KIB),
+        Target("sm_100", "nvidia", 32, "mma", "cp_async", 227 * KIB),
+        Target("sm_120", "nvidia", 32, "mma", "cp_async", 99 * KIB),
+        Target("gfx90a", "amd", 64, "mfma", "plain", 64 * KIB, generation=2),
         Target("gfx942", "amd", 64, "mfma", "lds_direct", 64 * KIB, generation=3),
+        Target("gfx950", "amd", 64, "mfma", "lds_direct", 160 * KIB, generation=4),
+        Target("gfx1030", "amd", 32, "plain", "plain", 64 * KIB, generation=2),
         Target("gfx1100", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
+        Target("gfx1101", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
+        Target("gfx1102", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
+        Target("gfx1150", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
+        Target("gfx1151", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
+        Target("gfx1200", "amd", 32, "wmma", "plain", 64 * KIB, generation=4),
+        Target("gfx1201", "amd", 32, "wmma", "plain", 64 * KIB, generation=4),
         # Only the host runs these: the alias lowering over a wmma whose layout is scrambled.
         Target("alias32", "host", 32, "alias", "cp_async", 99 * KIB),
         Target("alias64", "host", 64, "alias", "plain", 64 * KIB),
@@ -95,3 +116,16 @@ def find(name: str) -> Target:
     if canonical_name(name) not in TARGETS:
         raise ValueError(f"unknown target {name!r}; the known ones are {', '.join(TARGETS)}")
     return TARGETS[canonical_name(name)]
+
+
+def for_nvidia_gpu(major: int, minor: int, shared_limit: int) -> Target:
+    """Its row of the table, or else the alias lowering, which must pass a self-test before it is used."""
+    name, ampere = canonical_name(f"sm_{major}{minor}"), major >= 8
+    guess = Target(name, "nvidia", 32, "alias", "cp_async" if ampere else "plain", 0, multiplies_bfloat16=ampere)
+    return replace(TARGETS.get(name, guess), shared_limit=shared_limit)
+
+
+def for_amd_gpu(architecture: str, wave_size: int) -> Target:
+    """Its row of the table, or else the alias lowering, which must pass a self-test before it is used."""
+    name = canonical_name(architecture)
+    return TARGETS.get(name) or Target(name, "amd", wave_size, "alias", "plain", 64 * KIB)

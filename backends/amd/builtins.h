@@ -44,11 +44,18 @@ PK_PRODUCT(product_i8, int, 8, Ints<2>, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w
 #undef PK_PRODUCT
 
 #if defined(PK_COPY_LDS_DIRECT)
-// Each lane's 4 bytes land at wave_base + 4 * lane.
+// Each lane's bytes land at wave_base + lds_load_bytes * lane. The builtin wants its size as a literal.
+#if PK_GENERATION >= 4
+#define PK_LDS_LOAD_BYTES 16
+#else
+#define PK_LDS_LOAD_BYTES 4
+#endif
+constexpr int lds_load_bytes = PK_LDS_LOAD_BYTES;
 PK_DEVICE void global_load_lds(void* wave_base, const void* from) {
   __builtin_amdgcn_global_load_lds((__attribute__((address_space(1))) void*)from,
-                                   (__attribute__((address_space(3))) void*)wave_base, 4, 0, 0);
+                                   (__attribute__((address_space(3))) void*)wave_base, PK_LDS_LOAD_BYTES, 0, 0);
 }
+#undef PK_LDS_LOAD_BYTES
 PK_DEVICE void wait_for_loads() { asm volatile("s_waitcnt vmcnt(0)" ::: "memory"); }
 #endif
 

@@ -4,8 +4,8 @@
 namespace pk::detail {
 
 struct Copier {
-  static constexpr int bytes = 4, adjacent_lanes = wave_size;
-  // At 4 bytes a lane they take four times the instructions, so rings go through registers instead.
+  static constexpr int bytes = isa::lds_load_bytes, adjacent_lanes = wave_size;
+  // A wave's bytes land side by side, which suits neither a swizzle nor zeroed rows: rings go through registers.
   static constexpr bool feeds_rings = false, uses_tensor_maps = false;
   struct TensorMap {};
 

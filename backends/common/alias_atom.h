@@ -8,53 +8,68 @@
 
 namespace pk {
 
-namespace wmma = vendor_wmma;
-
 template <class T> constexpr int wmma_k = is_same<T, int8> ? vendor_int8_k : 16;
 
 namespace detail {
 
-template <class T> struct alignas(32) IndexMatrix {
-  T x[256];
+struct alignas(32) IndexMatrix {
+  float x[256];
   constexpr IndexMatrix() : x() {
-    for (int i = 0; i < 256; ++i) x[i] = T(i);
+    for (int i = 0; i < 256; ++i) x[i] = float(i);
   }
 };
-PK_GLOBAL_TABLE IndexMatrix<float> float_indices{};
-PK_GLOBAL_TABLE IndexMatrix<int32> int_indices{};
+PK_GLOBAL_TABLE IndexMatrix indices{};
 
-}  // namespace detail
+// Takes float and int accumulators to share one layout. The self-test checks that on the device.
+class LearntCoordinates {
+  using Fragment = vendor_wmma::fragment<vendor_wmma::accumulator, 16, 16, 16, float>;
+  using Bytes = Vector<uint8, Fragment::num_elements>;
+  Bytes index_;
 
-template <class Fragment> class Coordinates {
  public:
-  PK_DEVICE Coordinates() {
-    Fragment indices;
-    if constexpr (is_same<typename Fragment::element_type, float>)
-      wmma::load_matrix_sync(indices, detail::float_indices.x, 16, wmma::mem_row_major);
-    else wmma::load_matrix_sync(indices, detail::int_indices.x, 16, wmma::mem_row_major);
-    index_ = Bytes::of([&](int e) { return uint8(int(indices.x[e])); });
+  PK_DEVICE LearntCoordinates() {
+    Fragment loaded;
+    vendor_wmma::load_matrix_sync(loaded, indices.x, 16, vendor_wmma::mem_row_major);
+    index_ = Bytes::of([&](int e) { return uint8(int(loaded.x[e])); });
   }
   PK_DEVICE int row(int e) const { return index_[e] / 16; }
   PK_DEVICE int col(int e) const { return index_[e] % 16; }
-
- private:
-  using Bytes = Vector<uint8, Fragment::num_elements>;
-  Bytes index_;
 };
 
-// Takes float and int accumulators to share one layout. The dispatcher's self-test checks that on the device.
-struct Atom : Coordinates<wmma::fragment<wmma::accumulator, 16, 16, 16, float>> {
+}  // namespace detail
+
+// The row and column of each element x[e] of an accumulator fragment.
+template <class Fragment> struct Coordinates : detail::LearntCoordinates {
+  PK_DEVICE Coordinates() {}
+};
+
+}  // namespace pk
+
+#include "common/spread_operand.h"
+#if PK_MULTIPLIES_BFLOAT16
+namespace pk {
+namespace wmma = vendor_wmma;
+}
+#else
+#include "common/bfloat16_fragments.h"
+#endif
+
+namespace pk {
+
+struct Atom : detail::LearntCoordinates {
+  static constexpr bool multiplies_float = !PK_MULTIPLIES_BFLOAT16;
+  template <class T> static constexpr bool is_plain = multiplies_float && (is_same<T, float> || is_same<T, bfloat16>);
+
   template <class T> using Accumulator = wmma::fragment<wmma::accumulator, 16, 16, wmma_k<T>, Sum<T>>;
   template <class T, Side S, bool KMajor>
   using Fragment = wmma::fragment<Select<S == Side::left, wmma::matrix_a, wmma::matrix_b>, 16, 16, wmma_k<T>, T,
                                   Select<(S == Side::left) == KMajor, wmma::row_major, wmma::col_major>>;
-  template <class T, Side S> using Operand = Fragment<T, S, true>;
+  template <class T, Side S> using Operand = Select<is_plain<T>, detail::SpreadOperand<T>, Fragment<T, S, true>>;
 
   // Any element may be in any row, so each gets a slot of its own.
   static constexpr int elements = Accumulator<half>::num_elements, slots = elements, run = 1;
-  static constexpr bool multiplies_float = false;
   template <class T> static constexpr int depth = wmma_k<T>;
-  template <class T> static constexpr bool reads_swizzled = is_same<T, float>;  // those never become fragments
+  template <class T> static constexpr bool reads_swizzled = is_same<T, float> || is_plain<T>;  // never fragments
   static PK_DEVICE constexpr int slot(int e) { return e; }
   static PK_DEVICE constexpr int first_element(int slot) { return slot; }
 
@@ -72,15 +87,22 @@ struct Atom : Coordinates<wmma::fragment<wmma::accumulator, 16, 16, 16, float>> 
   }
 
   template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
-    static_assert(KMajor || sizeof(typename Tile::Element) == 2, "int8 factors must have K along their rows");
-    Fragment<typename Tile::Element, S, KMajor> operand;
-    wmma::load_matrix_sync(operand, KMajor ? tile.at(line, k) : tile.at(k, line), Tile::panel_cols);
-    return operand;
+    using T = typename Tile::Element;
+    static_assert(KMajor || !is_same<T, int8>, "int8 factors must have K along their rows");
+    if constexpr (is_plain<T>) {
+      return Operand<T, S>::gather([&](int i, int j) { return KMajor ? *tile.at(line + i, k + j) : *tile.at(k + j, line + i); });
+    } else {
+      Fragment<T, S, KMajor> operand;
+      wmma::load_matrix_sync(operand, KMajor ? tile.at(line, k) : tile.at(k, line), Tile::panel_cols);
+      return operand;
+    }
   }
 
   template <class T, Side S> PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
     Operand<T, S> operand;
-    wmma::load_matrix_sync(operand, static_cast<const T*>(spill<T>(block)), 16);
+    const T* staged = spill<T>(block);
+    if constexpr (is_plain<T>) operand = operand.gather([&](int line, int k) { return staged[line * 16 + k]; });
+    else wmma::load_matrix_sync(operand, staged, 16);
     sync_wave();
     return operand;
   }
@@ -90,6 +112,11 @@ struct Atom : Coordinates<wmma::fragment<wmma::accumulator, 16, 16, 16, float>> 
     PK_UNROLL for (int e = 0; e < elements; ++e) fragment.x[e] = sum[e];
     wmma::mma_sync(fragment, a, b, fragment);
     PK_UNROLL for (int e = 0; e < elements; ++e) sum[e] = fragment.x[e];
+  }
+
+  template <class T>
+  PK_DEVICE void mma(float (&sum)[elements], const detail::SpreadOperand<T>& a, const detail::SpreadOperand<T>& b) const {
+    detail::add_spread_product<elements>(sum, a, b, *this);
   }
 
  private:

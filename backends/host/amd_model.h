@@ -58,9 +58,11 @@ inline void product_f16(float* d, const uint32* a, const uint32* b) { amd_produc
 inline void product_bf16(float* d, const uint32* a, const uint32* b) { amd_product<Input::bf16>(d, a, b); }
 inline void product_i8(int* d, const uint32* a, const uint32* b) { amd_product<Input::s8>(d, a, b); }
 
+constexpr int lds_load_bytes = PK_GENERATION >= 4 ? 16 : 4;
+
 inline void global_load_lds(void* wave_base, const void* from) {
-  detail::expect_aligned(from, 4);
-  host::start_copy(static_cast<uint8*>(wave_base) + 4 * lane_index(), from, 4);
+  detail::expect_aligned(from, lds_load_bytes);
+  host::start_copy(static_cast<uint8*>(wave_base) + lds_load_bytes * lane_index(), from, lds_load_bytes);
 }
 
 inline void wait_for_loads() {

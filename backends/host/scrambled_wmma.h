@@ -19,6 +19,7 @@ enum layout_t { mem_row_major, mem_col_major };
 template <class Use, int M, int N, int K, class T, class Layout = void> struct fragment {
   static_assert(M == 16 && N == 16 && K == (is_same<T, int8> || is_same<T, int32> ? vendor_int8_k : 16),
                 "the portable fragment shape is 16 x 16 x pk::wmma_k<T>");
+  static_assert(PK_MULTIPLIES_BFLOAT16 || !is_same<T, bfloat16>, "this target's library has no bfloat16 fragments");
   static constexpr int rows = is_same<Use, matrix_b> ? K : M, cols = is_same<Use, matrix_a> ? K : N;
   static constexpr int num_elements = rows * cols / wave_size;
   using element_type = T;
