@@ -14,6 +14,7 @@ import torch
 from portakern import arguments, arrays, compilers, dispatch, manifest, targets
 from portakern.cache import Binary
 from portakern.drivers.base import Function, Geometry
+from portakern.drivers.gpu import Gpu
 from portakern.launch import Launch
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -99,7 +100,7 @@ class Kernel:
     def build(self, target: targets.Target | str, compiler: compilers.Compiler | None = None) -> Binary:
         """Compiles for a target that need not be present, by default with its vendor's compiler."""
         chosen = target if isinstance(target, targets.Target) else targets.find(target)
-        return (compiler or compilers.native(chosen)).build(self._text, chosen)
+        return (compiler or compilers.offline(chosen)).build(self._text, chosen)
 
     def _site(self, args: Sequence[Any]) -> dispatch.Site:
         devices = {value.device for value in args if isinstance(value, torch.Tensor)}
@@ -112,6 +113,8 @@ class Kernel:
         key = (site.device, site.target)
         with self._lock:
             if key not in self._loaded:
+                if isinstance(site.device, Gpu):
+                    site.device.require_working(site.target)
                 image = self.build(site.target, site.device.compiler()).image
                 described = manifest.read(image)
                 self._loaded[key] = site.device.load(image, self.name, described), described

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from portakern.cache import Binary
 from portakern.compilers.base import Compiler
 from portakern.errors import CompileError, ToolchainError
 from portakern.targets import Target
 
-_MISSING = "NVIDIA targets need NVRTC and cuda-bindings: install portakern with its `nvidia` extra."
+_TORCH_MAJOR = (torch.version.cuda or "").partition(".")[0]
+
+INSTALL_EXTRA = f"install portakern with its `{'nvidia-cu12' if _TORCH_MAJOR == '12' else 'nvidia'}` extra"
 
 
 class Nvrtc(Compiler):
@@ -22,16 +28,29 @@ class Nvrtc(Compiler):
 
     def __init__(self, nvrtc: Any) -> None:
         self._nvrtc = nvrtc
-        _, self._major, minor = nvrtc.nvrtcVersion()
-        self.identity = f"NVRTC {self._major}.{minor}"
+        _, self.major, self._minor = nvrtc.nvrtcVersion()
+        self.identity = f"NVRTC {self.major}.{self._minor}"
 
     def options(self, target: Target) -> list[str]:
-        if int(target.name[3:].rstrip("af")) not in self._nvrtc.nvrtcGetSupportedArchs()[1]:
-            raise ToolchainError(f"{self.identity} cannot build for {target.name}: install an NVRTC that can.")
-        options = [f"-arch={target.name}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
+        options = [f"-arch={self._architecture(target)}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
+        if (self.major, self._minor) >= (12, 9):
+            options.append("--no-cache")  # a hit in NVRTC's own cache skips ptxas, whose report is wanted
         if target.matrix == "alias":
-            options += [f"-I{folder}" for folder in _wmma_include_dirs(self._major)]
+            options += [f"-I{folder}" for folder in _wmma_include_dirs(self.major)]
         return options
+
+    def _architecture(self, target: Target) -> str:
+        """The target's own, or an earlier one of the same major version, whose cubins it also runs."""
+        wanted, known = int(target.name[3:].rstrip("af")), self._nvrtc.nvrtcGetSupportedArchs()[1]
+        if wanted in known:
+            return target.name
+        if compatible := [number for number in known if number // 10 == wanted // 10 and number < wanted]:
+            return f"sm_{max(compatible)}"
+        age = "an older" if wanted < min(known) else "a newer"
+        raise ToolchainError(
+            f"{self.identity} builds for sm_{min(known)} to sm_{max(known)}, and not for {target.name}: "
+            f"install a build of PyTorch, and with it an NVRTC, for {age} CUDA."
+        )
 
     def compile(self, source: str, options: list[str]) -> Binary:
         nvrtc = self._nvrtc
@@ -53,7 +72,7 @@ class Nvrtc(Compiler):
 @functools.cache
 def _wmma_include_dirs(major: int) -> list[Path]:
     """<mma.h> is spread over up to three wheels, or lies in a toolkit."""
-    in_wheels = (f"cu{major}", "cuda_runtime", "cuda_nvcc", "cuda_cccl")
+    in_wheels = ("cuda_runtime", "cuda_nvcc") if major == 12 else (f"cu{major}",)
     roots = [Path(entry, "nvidia", wheel) for entry in sys.path for wheel in in_wheels]
     roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
     folders = [root / "include" for root in (*roots, Path("/usr/local/cuda"))]
@@ -61,18 +80,31 @@ def _wmma_include_dirs(major: int) -> list[Path]:
     for header in ("mma.h", "crt/mma.h"):
         holder = next((folder for folder in folders if (folder / header).is_file()), None)
         if holder is None:
-            raise ToolchainError(
-                f"The alias lowering needs CUDA's <{header}>: install portakern with its `nvidia` extra."
-            )
+            raise ToolchainError(f"The alias lowering needs CUDA's <{header}>: {INSTALL_EXTRA}.")
         found.append(holder)
     return list(dict.fromkeys(found))
 
 
+def _load_torchs_nvrtc() -> None:
+    """cuda-bindings takes an NVRTC that is already loaded. The driver that runs torch also runs this one's cubins."""
+    name = f"libnvrtc.so.{_TORCH_MAJOR}"
+    wheels = (
+        Path(entry, "nvidia", wheel, "lib") for entry in sys.path for wheel in (f"cu{_TORCH_MAJOR}", "cuda_nvrtc")
+    )
+    with contextlib.suppress(OSError):
+        try:
+            ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
+        except OSError:
+            ctypes.CDLL(next((str(folder / name) for folder in wheels if (folder / name).is_file()), name))
+
+
 @functools.cache
 def find() -> Nvrtc:
+    if _TORCH_MAJOR:
+        _load_torchs_nvrtc()
     try:
         from cuda.bindings import nvrtc
 
         return Nvrtc(nvrtc)
     except (ImportError, RuntimeError, OSError) as error:
-        raise ToolchainError(_MISSING) from error
+        raise ToolchainError(f"NVIDIA targets need NVRTC and cuda-bindings: {INSTALL_EXTRA}.") from error

@@ -7,13 +7,14 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from portakern import targets
-from portakern.drivers.base import Device, Function, Geometry, MapLayout
+from portakern.compilers import Compiler, nvrtc
+from portakern.drivers.base import Function, Geometry, MapLayout
+from portakern.drivers.gpu import Gpu
 from portakern.errors import DeviceError, ToolchainError
 from portakern.manifest import Manifest
 
@@ -26,7 +27,7 @@ def _api() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise ToolchainError("NVIDIA GPUs need cuda-bindings: install portakern with its `nvidia` extra.") from error
+        raise ToolchainError(f"NVIDIA GPUs need cuda-bindings: {nvrtc.INSTALL_EXTRA}.") from error
     try:
         (status,) = driver.cuInit(0)
     except (RuntimeError, OSError) as error:
@@ -50,19 +51,24 @@ def device_count() -> int:
     return torch.cuda.device_count()
 
 
-class CudaDevice(Device):
+class CudaDevice(Gpu):
     def __init__(self, index: int) -> None:
         api = _api()
-        properties = torch.cuda.get_device_properties(index)
-        self.index = index
-        self.torch_device = torch.device("cuda", index)
-        self.name = properties.name
-        self.multiprocessors = properties.multi_processor_count
-        self.cache_bytes = properties.L2_cache_size
+        super().__init__(index)
         self._handle = _checked("open the device", api.cuDeviceGet(index))
         limit = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         shared_limit = _checked("describe the device", api.cuDeviceGetAttribute(limit, self._handle))
-        self.target = replace(targets.find(f"sm_{properties.major}{properties.minor}"), shared_limit=shared_limit)
+        self.architecture = targets.for_nvidia_gpu(self.properties.major, self.properties.minor, shared_limit)
+
+    def compiler(self) -> Compiler:
+        compiler = nvrtc.find()
+        driver_major = _checked("tell its version", _api().cuDriverGetVersion()) // 1000
+        if compiler.major > driver_major:
+            raise ToolchainError(
+                f"A driver for CUDA {driver_major} cannot run what {compiler.identity} builds: "
+                f"update the driver, or {nvrtc.INSTALL_EXTRA}."
+            )
+        return compiler
 
     @functools.cached_property
     def context(self) -> Any:
@@ -76,6 +82,17 @@ class CudaDevice(Device):
             yield
         finally:
             _api().cuCtxPopCurrent()
+
+    @contextmanager
+    def relaxed_capture(self) -> Iterator[None]:
+        api = _api()
+        relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        with self.current():
+            before = _checked("step outside a capture", api.cuThreadExchangeStreamCaptureMode(relaxed))
+            try:
+                yield
+            finally:
+                api.cuThreadExchangeStreamCaptureMode(before)
 
     def load(self, image: bytes, name: str, manifest: Manifest) -> Function:
         with self.current():
@@ -125,7 +142,7 @@ class CudaFunction(Function):
 
         attribute = api.CUfunction_attribute
         static = api.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._handle)
-        room = device.target.shared_limit - _checked(f"load {name}", static)
+        room = device.architecture.shared_limit - _checked(f"load {name}", static)
         dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(f"give {name} its shared memory", api.cuFuncSetAttribute(self._handle, dynamic, room))
 

@@ -2,71 +2,112 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from portakern import targets
-from portakern.drivers.base import Device, Function, Geometry
+from portakern import rocm, targets
+from portakern.drivers.base import Function, Geometry
+from portakern.drivers.gpu import Gpu
 from portakern.errors import DeviceError, ToolchainError
 from portakern.manifest import Manifest
 
+_MOST_THREADS_ALONG_AXIS = 2**32 - 1  # a dispatch counts threads, not blocks, in 32 bits
+_CAPTURE_MODE_RELAXED = 2
+
+_images: list[bytes] = []  # the runtime may go on reading a module's image
+
 
 @functools.cache
-def _api() -> Any:
-    try:
-        from hip import hip
+def _runtime() -> tuple[Any, ctypes.CDLL]:
+    module, path = rocm.bind(rocm.RUNTIME)
+    return module, ctypes.CDLL(str(path))
 
-        hip.hipRuntimeGetVersion()
-    except (ImportError, RuntimeError, OSError) as error:
-        raise ToolchainError("AMD GPUs need ROCm and hip-python: install ROCm and portakern's `amd` extra.") from error
-    return hip
+
+def _api() -> Any:
+    return _runtime()[0]
 
 
 def _checked(doing: str, returned: tuple[Any, ...]) -> Any:
     if returned[0]:
-        raise DeviceError(f"HIP could not {doing}: {returned[0].name}")
+        _api().hipGetLastError()  # or torch would blame its own next launch
+        raise DeviceError(f"HIP could not {doing}: {_api().hipGetErrorString(returned[0])[1]} ({returned[0].name})")
     return returned[-1]
 
 
 def device_count() -> int:
-    _api()
     if not torch.version.hip:
         raise ToolchainError("This build of PyTorch cannot use AMD GPUs: install a ROCm build.")
-    return torch.cuda.device_count()
+    _api()
+    if not (count := torch.cuda.device_count()):
+        raise ToolchainError("The HIP runtime found no GPU: check rocminfo, and that you may open /dev/kfd.")
+    return count
 
 
-class HipDevice(Device):
+class HipDevice(Gpu):
     def __init__(self, index: int) -> None:
-        properties = torch.cuda.get_device_properties(index)
-        self.index = index
-        self.torch_device = torch.device("cuda", index)
-        self.name = properties.name
-        self.multiprocessors = properties.multi_processor_count
-        self.cache_bytes = properties.L2_cache_size
-        self.target = targets.find(properties.gcnArchName)
+        super().__init__(index)
+        self.architecture = targets.for_amd_gpu(self.properties.gcnArchName, self.properties.warp_size)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        api = _api()
+        before = _checked("tell the current device", api.hipGetDevice())
+        _checked("switch device", api.hipSetDevice(self.index))
+        try:
+            yield
+        finally:
+            api.hipSetDevice(before)
+
+    @contextmanager
+    def relaxed_capture(self) -> Iterator[None]:
+        exchange = _runtime()[1].hipThreadExchangeStreamCaptureMode  # hip-python's binding cannot pass a mode in
+        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+        _checked("step outside a capture", (_api().hipError_t(exchange(ctypes.byref(mode))),))
+        try:
+            yield
+        finally:
+            exchange(ctypes.byref(mode))
 
     def load(self, image: bytes, name: str, manifest: Manifest) -> Function:
-        return HipFunction(self, image, name)
+        with self.current(), self.relaxed_capture():
+            return HipFunction(self, image, name)
 
 
 class HipFunction(Function):
     def __init__(self, device: HipDevice, image: bytes, name: str) -> None:
-        self._index, self._name, self._image = device.index, name, image
-        with torch.cuda.device(device.index):
-            module = _checked(f"load {name}", _api().hipModuleLoadData(image))
-            self._handle = _checked(f"find {name}", _api().hipModuleGetFunction(module, name.encode()))
+        self._device, self._name = device, name
+        module = _checked(f"load {name} for {device.architecture.name}", _api().hipModuleLoadData(image))
+        _images.append(image)
+        self._handle = _checked(f"find {name}", _api().hipModuleGetFunction(module, name.encode()))
 
     def launcher(self, geometry: Geometry) -> Callable[[int], None]:
-        sizes = (*geometry.grid, *geometry.block, geometry.shared_bytes)
-        start = functools.partial(_api().hipModuleLaunchKernel, self._handle, *sizes)
+        api, device = _api(), self._device
+        # HIP does not check this while a graph is captured.
+        if any(
+            blocks * size > _MOST_THREADS_ALONG_AXIS for blocks, size in zip(geometry.grid, geometry.block, strict=True)
+        ):
+            raise ValueError(
+                f"grid times block must be under 2**32 along each axis on an AMD GPU, "
+                f"got grid {geometry.grid} and block {geometry.block} for {self._name}"
+            )
+        start = functools.partial(
+            api.hipModuleLaunchKernel, self._handle, *geometry.grid, *geometry.block, geometry.shared_bytes
+        )
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        index, doing = device.index, f"launch {self._name}"
 
         def launch(parameters: int) -> None:
-            with torch.cuda.device(self._index):
-                _checked(
-                    f"launch {self._name}", start(torch._C._cuda_getCurrentRawStream(self._index), parameters, None)
-                )
+            if current_device() == index:
+                returned = start(current_stream(index), parameters, None)
+            else:  # the null stream is the current device's
+                with device.current():
+                    returned = start(current_stream(index), parameters, None)
+            if returned[0]:
+                _checked(doing, returned)
 
         return launch
