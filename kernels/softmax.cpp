@@ -75,7 +75,13 @@ class Row {
   int size_, step_, start_;
 };
 
-PK_DEVICE float exp_of(float x) { return sizeof(OUTPUT) == 4 ? pk::exp(x) : pk::exp2(x * pk::log2_e); }
+// exp(x - top). An fp32 result would show the subtraction's rounding, so that is put back.
+PK_DEVICE float exp_below(float x, float top) {
+  const float gap = x - top;
+  if (sizeof(OUTPUT) < 4) return pk::exp2(gap * pk::log2_e);
+  const float moved = gap - x, lost = (x - (gap - moved)) - (top + moved), weight = pk::exp(gap);
+  return weight > 0.0f ? pk::fma(weight, lost, weight) : weight;
+}
 
 PK_DEVICE float highest(const Batch& values, float top) {
   PK_UNROLL for (float x : values) top = pk::max(top, x);
@@ -85,7 +91,7 @@ PK_DEVICE float highest(const Batch& values, float top) {
 // Replaces each value by exp(value - top), and returns their sum.
 PK_DEVICE float exponentiate(Batch& values, float top) {
   float sums[4] = {};
-  PK_UNROLL for (int i = 0; i < VECTORS * width; ++i) sums[i % 4] += values[i] = exp_of(values[i] - top);
+  PK_UNROLL for (int i = 0; i < VECTORS * width; ++i) sums[i % 4] += values[i] = exp_below(values[i], top);
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
@@ -112,12 +118,12 @@ PK_KERNEL(softmax, Args, Shared, THREADS, RESIDENT) {
     const float before = top;
     top = highest(values, top);
     const float finite_top = top == -pk::infinity() ? 0.0f : top;
-    total = total * exp_of(before - finite_top) + exponentiate(values, finite_top);
+    total = total * exp_below(before, finite_top) + exponentiate(values, finite_top);
   }
 
   row.load(values, last);
   const float row_top = reduce_row(highest(values, top), pk::Max{}, lanes, shared.tops);
-  total = total * exp_of(top - row_top) + exponentiate(values, row_top);
+  total = total * exp_below(top, row_top) + exponentiate(values, row_top);
   const float share = pk::reciprocal(reduce_row(total, pk::Add{}, lanes, shared.totals));
   row.store(values, share, last);
 

@@ -114,7 +114,7 @@ class CudaDevice(Gpu):
                 [api.cuuint32_t(side) for side in box],
                 [api.cuuint32_t(1)] * rank,
                 api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                api.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{layout.box_cols * layout.element_bytes}B"],
+                getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{layout.box_cols * layout.element_bytes}B"),
                 api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

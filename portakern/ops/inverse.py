@@ -35,12 +35,14 @@ def chunked_inverse(
     return _op(a, layout, out_dtype)
 
 
-def kernel(input: torch.dtype, output: torch.dtype, chunk: int) -> Kernel:
-    return plans.kernel("chunked_inverse", input=input, output=output, chunk=chunk, resident=1)
+def kernel(target: Target, input: torch.dtype, output: torch.dtype, chunk: int) -> Kernel:
+    # A block loads, solves and stores in turn, so it takes several at once to keep the memory busy.
+    resident = 1 if target.bulky_operands else min(8, 384 // chunk)
+    return plans.kernel("chunked_inverse", input=input, output=output, chunk=chunk, resident=resident)
 
 
 def default_kernels(target: Target) -> dict[str, Kernel]:
-    return {f"fp32 C={chunk}": kernel(torch.float32, torch.float32, chunk) for chunk in (64, 128)}
+    return {f"fp32 C={chunk}": kernel(target, torch.float32, torch.float32, chunk) for chunk in (32, 64, 128)}
 
 
 def _check(a: torch.Tensor, layout: str, out_dtype: torch.dtype | None) -> None:
@@ -80,7 +82,7 @@ def _plan(a: torch.Tensor, layout: str, out_dtype: torch.dtype | None) -> plans.
     batch, length, heads, size = sequences.shape
     chunks, padded = batch * plans.ceil_div(length, size) * heads, max(plans.power_of_two_from(size), 16)
     checks.length("the number of chunks", chunks)
-    launch = kernel(a.dtype, output, padded).prepare(
+    launch = kernel(site.target, a.dtype, output, padded).prepare(
         sequences,
         _as_bsnd(site.empty(shape, dtype=output), layout),
         grid=plans.ceil_div(chunks * padded, _LARGEST_CHUNK),

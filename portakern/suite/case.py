@@ -73,6 +73,8 @@ class Trial:
 
     def forget_tensors(self) -> None:
         self._guarded.clear()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # the largest cases take gigabytes, and other processes may run beside this one
 
     def check_guards(self) -> None:
         for memory in self._guarded:
