@@ -14,7 +14,6 @@ _PAUSE = re.compile(r"^.* call .*@pk_pause\(i32 (?:noundef )?([^)]+)\).*\n", re.
 _SPLIT = "  br label %pk.resume.{0}\npk.resume.{0}:\n"
 _SPLIT_PAUSE = re.compile(_PAUSE.pattern + r"  br label %pk\.resume\.(\d+)\n", re.M)
 _ALLOCA = re.compile(r"^.* = alloca .*\n", re.M)
-_LIFETIME = re.compile(r"^.* call .*@llvm\.lifetime\..*\n", re.M)
 _FOR_GOOD = 2  # pk::opencl::Pause
 
 # The turns are pk::opencl::Turn's: 1 to go on, and 2 to finish.
@@ -46,12 +45,12 @@ pk.finish:
 
 
 def lower(module: str, run_passes: Callable[[str, str], str]) -> str:
-    """`run_passes(passes, module)` is LLVM's opt."""
+    """`run_passes(passes, module)` is LLVM's opt. The module must have no lifetime markers."""
     if _PAUSE.search(_ENTRY.sub("", module)):
         raise NotImplementedError("this OpenCL device cannot synchronise in a function that is not inlined")
     # A jump back in skips the definitions of values, so each one that outlives its block must be in memory.
     # The first pass removes the phis, which name the blocks that are about to be split.
-    module = run_passes("instnamer,reg2mem", _LIFETIME.sub("", module))
+    module = run_passes("instnamer,reg2mem", module)
     numbers = itertools.count(1)
     module = _PAUSE.sub(lambda call: call[0] + _SPLIT.format(next(numbers)), module)
     module = _ENTRY.sub(lambda entry: entry[1] + _take_turns(entry[2]) + "}", run_passes("reg2mem", module))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 import re
 import shutil
@@ -24,6 +25,7 @@ _MISSING = (
 _MANIFEST = re.compile(r"^@pk_manifest = .*$", re.M)
 # What keeps the helpers alive, and hints to LLVM's optimiser that no driver needs.
 _HINTS = re.compile(r"^(@llvm\.(compiler\.)?used = |.* call .*@llvm\.(lifetime|experimental\.noalias|assume)).*$", re.M)
+_TOO_LARGE = re.compile(r"error: .*: (\w+) needs more shared memory than there is")  # PK_KERNEL's assertion
 _LENGTH = struct.Struct("<I")
 
 
@@ -51,31 +53,41 @@ class Spirv(Compiler):
             *("-O1", "-fno-strict-aliasing", "-fno-unroll-loops", "-ffp-contract=off", "-fsigned-char"),
             *("-mllvm", "-inline-threshold=1000000"),  # lambdas too, as on the other GPUs
             *(() if self._sub_groups else ("-DPK_SOFTWARE_WAVES=1",)),
+            f"-DPK_REWRITER={_rewriter_digest()}",
         ]
 
     def compile(self, source: str, options: list[str]) -> Binary:
         module = self._run([self._clang, *options, "-emit-llvm", "-S"], source).decode()
         manifest = _manifest(module)
+        module = self._run_passes("internalize,globaldce", _HINTS.sub("", module), keep="pk_entry,pk_next_turn")
         if self._sub_groups:
             wave_size = next(option for option in options if option.startswith("-DPK_WAVE_SIZE=")).partition("=")[2]
             module = re.sub(r"(@pk_entry\(.*)\{\n", rf"\1!intel_reqd_sub_group_size !{{i32 {wave_size}}} {{\n", module)
         else:
             module = pauses.lower(module, self._run_passes)
-        module = _HINTS.sub("", module)
-        module = self._run_passes("internalize,globaldce", module)
+            module = self._run_passes("internalize,globaldce", _HINTS.sub("", module))
         version = "1.3" if self._sub_groups else "1.2"  # shuffles came with 1.3
         code = self._run([self._clang, f"--target=spirv64v{version}", "-O0", "-w", "-c", "-x", "ir"], module)
         return Binary(_LENGTH.pack(len(code)) + code + manifest, "")
 
-    def _run_passes(self, passes: str, module: str) -> str:
-        command = [self._opt, "-S", f"-passes={passes}", "-internalize-public-api-list=pk_entry"]
+    def _run_passes(self, passes: str, module: str, keep: str = "pk_entry") -> str:
+        command = [self._opt, "-S", f"-passes={passes}", f"-internalize-public-api-list={keep}"]
         return self._run(command, module).decode()
 
     def _run(self, command: list[str], text: str) -> bytes:
         done = subprocess.run([*command, "-", "-o", "-"], input=text.encode(), capture_output=True, check=False)
+        log = done.stderr.decode(errors="replace")
+        if too_large := _TOO_LARGE.search(log):
+            raise NotImplementedError(f"{too_large[1]} needs more local memory than this OpenCL device has")
         if done.returncode:
-            raise CompileError(f"{self.identity} refused the kernel:\n{done.stderr.decode(errors='replace')}")
+            raise CompileError(f"{self.identity} refused the kernel:\n{log}")
         return done.stdout
+
+
+@functools.cache
+def _rewriter_digest() -> str:
+    """This file and pauses.py shape the binary, so the cache's key must change with them."""
+    return hashlib.sha256(Path(__file__).read_bytes() + Path(pauses.__file__).read_bytes()).hexdigest()[:16]
 
 
 def _manifest(module: str) -> bytes:

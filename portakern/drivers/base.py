@@ -67,6 +67,7 @@ class Device(ABC):
     target: Target  # all that it can do, before `pk.config` holds it back
     multiprocessors: int
     cache_bytes: int  # of the last level
+    most_threads: int = 1024  # in a block
 
     def compiler(self) -> compilers.Compiler:
         return compilers.native(self.target)

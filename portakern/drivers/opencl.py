@@ -28,7 +28,6 @@ _SHARED_ALIGNMENT = 1024  # pk::opencl::shared_alignment
 # Local memory that backends/opencl takes: the room to align in, a few words, and software waves' shuffles.
 _RESERVED, _RESERVED_FOR_SHUFFLES = _SHARED_ALIGNMENT + 256, 4 * targets.KIB
 _SUB_GROUP_SIZES = 0x4108  # CL_DEVICE_SUB_GROUP_SIZES_INTEL, which pyopencl has no name for
-_POCL = "Portable Computing Language"
 
 
 @functools.cache
@@ -79,6 +78,8 @@ def _sub_group_sizes(handle: Any) -> list[int]:
     needed = {"cl_intel_required_subgroup_size", "cl_khr_subgroup_shuffle"}
     if not needed <= set(handle.extensions.split()) or _spirv_version(handle) < (1, 3):
         return []
+    if handle.platform.name == "Portable Computing Language" and handle.type & _api().device_type.CPU:
+        return list(_WAVE_SIZES)  # it makes any size, and does not answer the query
     try:
         query = ctypes.CDLL(_api()._cl.__file__).clGetDeviceInfo  # from the loader that pyopencl is linked to
     except (OSError, AttributeError):
@@ -94,9 +95,8 @@ def _sub_group_size(handle: Any) -> int | None:
     asked = os.environ.get("PORTAKERN_OPENCL_WAVES") or "auto"
     if asked not in ("auto", "sub_groups", "software"):
         raise ValueError(f"PORTAKERN_OPENCL_WAVES must be auto, sub_groups or software, got {asked!r}")
-    # PoCL's CPU sub-groups meet at work-group barriers, which goes wrong once waves take different paths.
-    in_lockstep = handle.platform.name == _POCL and handle.type & _api().device_type.CPU
-    if asked == "software" or (asked == "auto" and in_lockstep):
+    # On CPUs, PoCL's and Intel's sub-group barriers give wrong results once waves take different paths.
+    if asked == "software" or (asked == "auto" and handle.type & _api().device_type.CPU):
         return None
     offered = _sub_group_sizes(handle)
     size = next((size for size in _WAVE_SIZES if size in offered), None)
@@ -117,6 +117,7 @@ class OpenclDevice(Device):
             self.name = self.handle.name.strip()
             self.multiprocessors = self.handle.max_compute_units
             self.cache_bytes = self.handle.global_mem_cache_size
+            self.most_threads = min(Device.most_threads, self.handle.max_work_group_size)
             sub_group_size = _sub_group_size(self.handle)
             self.uses_sub_groups = sub_group_size is not None
             room = self.handle.local_mem_size - _RESERVED - (0 if self.uses_sub_groups else _RESERVED_FOR_SHUFFLES)
