@@ -1,17 +1,21 @@
-"""hipRTC, through hip-python."""
+"""hipRTC: the copy that torch loaded, or else the one that ROCm has.
+
+Each compilation has a process to itself. hipRTC's LLVM ends its process on a fatal error, and also on being loaded
+beside another clang over the same libLLVM, such as an OpenCL driver's.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import os
 import re
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
-from typing import Any
 
 from portakern import cache, rocm
 from portakern.cache import Binary
-from portakern.compilers import rocwmma
+from portakern.compilers import hiprtc_worker, rocwmma
 from portakern.compilers.base import Compiler
 from portakern.errors import CompileError, ToolchainError
 from portakern.targets import Target
@@ -32,11 +36,14 @@ class Hiprtc(Compiler):
     platform = "HIP"
     suffix = ".hsaco"
 
-    def __init__(self, hiprtc: Any, library: Path, comgr: Path) -> None:
-        self._hiprtc = hiprtc
-        self.architectures = _known_architectures(comgr)
-        self.identity = f"hipRTC in {library.parent}"  # for an error while asking it
-        self.identity = self._ask_identity(library, comgr)
+    def __init__(self, library: Path) -> None:
+        self.library, self._comgr = library, rocm.locate(rocm.COMGR, beside=library)
+        files = [f"{path} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in (library, self._comgr)]
+        answer = cache.get_or_build(["versions and architectures", _VERSION_SOURCE, *files], self._ask)
+        self.architectures = frozenset(answer.log.split())
+        hip, _, clang = answer.image.decode(errors="replace").partition(" ")
+        commit = re.search(r"\b[0-9a-f]{40}\b", clang)
+        self.identity = f"hipRTC {hip} (clang {clang.split()[0]}{f' {commit[0][:8]}' if commit else ''})"
 
     def options(self, target: Target) -> list[str]:
         if target.name not in self.architectures:  # hipRTC itself would crash
@@ -50,42 +57,32 @@ class Hiprtc(Compiler):
         ]
 
     def compile(self, source: str, options: list[str]) -> Binary:
-        hiprtc = self._hiprtc
-        _, program = hiprtc.hiprtcCreateProgram(source.encode(), b"kernel.cpp", 0, [], [])
-        try:
-            (status,) = hiprtc.hiprtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])
-            log = bytearray(hiprtc.hiprtcGetProgramLogSize(program)[1])
-            if log:
-                hiprtc.hiprtcGetProgramLog(program, log)
-            text = log.rstrip(b"\0").decode(errors="replace")
-            if status:
-                raise CompileError(f"{self.identity} refused the kernel:\n{text}")
-            image = bytearray(hiprtc.hiprtcGetCodeSize(program)[1])
-            hiprtc.hiprtcGetCode(program, image)
-            return Binary(bytes(image), text)
-        finally:
-            hiprtc.hiprtcDestroyProgram(program.createRef())
+        done, image = self._run(source, options)
+        log = done.stderr.decode(errors="replace")
+        if done.returncode:
+            what = "refused" if done.returncode == hiprtc_worker.REFUSED else f"crashed (status {done.returncode}) on"
+            raise CompileError(f"{self.identity} {what} the kernel:\n{log}")
+        return Binary(image, log)
 
-    def _ask_identity(self, *libraries: Path) -> str:
-        files = [f"{path} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in libraries]
-        options = [f"--offload-arch={'gfx90a' if 'gfx90a' in self.architectures else max(self.architectures)}"]
-        image = cache.get_or_build([_VERSION_SOURCE, *files], lambda: self.compile(_VERSION_SOURCE, options)).image
-        hip, _, clang = image.partition(b"pk_versions ")[2].partition(b"\0")[0].decode().partition(" ")
-        commit = re.search(r"\b[0-9a-f]{40}\b", clang)
-        return f"hipRTC {hip} (clang {clang.split()[0]}{f' {commit[0][:8]}' if commit else ''})"
+    def _ask(self) -> Binary:
+        """Its versions as the image, and the architectures that it knows as the log."""
+        done, image = self._run(_VERSION_SOURCE, ["--offload-arch=gfx90a"])
+        versions = image.partition(b"pk_versions ")[2].partition(b"\0")[0]
+        if not versions:
+            reason = " ".join(done.stderr.decode(errors="replace").split()) or f"status {done.returncode}"
+            raise ToolchainError(f"{self.library} does not work ({reason}): reinstall ROCm.")
+        return Binary(versions, done.stdout.decode())
 
-
-def _known_architectures(comgr: Path) -> frozenset[str]:
-    library, count, name = ctypes.CDLL(str(comgr)), ctypes.c_size_t(), ctypes.c_char_p()
-    library.amd_comgr_get_isa_count(ctypes.byref(count))
-    names = set()
-    for index in range(count.value):
-        library.amd_comgr_get_isa_name(ctypes.c_size_t(index), ctypes.byref(name))
-        names.add((name.value or b"").decode().partition("--")[2].partition(":")[0])  # amdgcn-amd-amdhsa--gfx942
-    return frozenset(names)
+    def _run(self, source: str, options: list[str]) -> tuple[subprocess.CompletedProcess[bytes], bytes]:
+        with tempfile.TemporaryDirectory(prefix="portakern-") as folder:
+            output = Path(folder) / "kernel.hsaco"
+            worker = [sys.executable, "-S", hiprtc_worker.__file__, str(self._comgr), str(self.library)]
+            done = subprocess.run(
+                [*worker, str(output), *options], input=source.encode(), capture_output=True, check=False
+            )
+            return done, output.read_bytes() if done.returncode == 0 else b""
 
 
 @functools.cache
 def find() -> Hiprtc:
-    hiprtc, library = rocm.bind(rocm.HIPRTC)
-    return Hiprtc(hiprtc, library, rocm.load("amd_comgr", beside=library))
+    return Hiprtc(rocm.locate(rocm.HIPRTC))

@@ -48,7 +48,11 @@ def device_count() -> int:
     _api()
     if not torch.version.cuda:
         raise ToolchainError("This build of PyTorch cannot use NVIDIA GPUs: install a CUDA build.")
-    return torch.cuda.device_count()
+    if not (count := torch.cuda.device_count()):
+        raise ToolchainError(
+            "PyTorch sees no NVIDIA GPU: check CUDA_VISIBLE_DEVICES, and that the driver is new enough."
+        )
+    return count
 
 
 class CudaDevice(Gpu):

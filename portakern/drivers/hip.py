@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from portakern import rocm, targets
+from portakern import targets
+from portakern.drivers import hip_binding
 from portakern.drivers.base import Function, Geometry
 from portakern.drivers.gpu import Gpu
 from portakern.errors import DeviceError, ToolchainError
@@ -22,14 +23,8 @@ _CAPTURE_MODE_RELAXED = 2
 _images: list[bytes] = []  # the runtime may go on reading a module's image
 
 
-@functools.cache
-def _runtime() -> tuple[Any, ctypes.CDLL]:
-    module, path = rocm.bind(rocm.RUNTIME)
-    return module, ctypes.CDLL(str(path))
-
-
 def _api() -> Any:
-    return _runtime()[0]
+    return hip_binding.runtime()[0]
 
 
 def _checked(doing: str, returned: tuple[Any, ...]) -> Any:
@@ -65,7 +60,7 @@ class HipDevice(Gpu):
 
     @contextmanager
     def relaxed_capture(self) -> Iterator[None]:
-        exchange = _runtime()[1].hipThreadExchangeStreamCaptureMode  # hip-python's binding cannot pass a mode in
+        exchange = hip_binding.runtime()[1].hipThreadExchangeStreamCaptureMode  # hip-python's cannot be given a mode
         mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
         _checked("step outside a capture", (_api().hipError_t(exchange(ctypes.byref(mode))),))
         try:
