@@ -1,6 +1,7 @@
 """GPU kernels written once, for NVIDIA and AMD. Importing this compiles nothing and needs no GPU."""
 
 from portakern import reference
+from portakern.capabilities import probe
 from portakern.errors import CompileError, DeviceError, Error, ToolchainError
 from portakern.kernel import Kernel
 from portakern.ops.attention import attention
@@ -19,6 +20,7 @@ __all__ = [
     "chunked_inverse",
     "config",
     "int8_matmul",
+    "probe",
     "reference",
     "softmax",
 ]

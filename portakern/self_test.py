@@ -17,7 +17,7 @@ from portakern.targets import Target
 
 KERNEL = "fragment_matmul"
 
-_ELEMENTS = {torch.float16: "pk::half", torch.bfloat16: "pk::bfloat16", torch.int8: "pk::int8"}
+ELEMENTS = {torch.float16: "pk::half", torch.bfloat16: "pk::bfloat16", torch.int8: "pk::int8"}
 
 
 def is_product_right(dtype: torch.dtype, where: torch.device, launch: Callable[..., None]) -> bool:
@@ -31,7 +31,7 @@ def is_product_right(dtype: torch.dtype, where: torch.device, launch: Callable[.
 
 def run(device: Device, target: Target) -> None:
     """Raises DeviceError if a product is wrong. It waits for the current stream."""
-    for dtype, element in _ELEMENTS.items():
+    for dtype, element in ELEMENTS.items():
         text = f"#define ELEMENT {element}\n{sources.kernel_source(KERNEL)}\nPK_MANIFEST({KERNEL})\n"
         image = device.compiler().build(text, target).image
         if not is_product_right(dtype, device.torch_device, _one_block(device, image)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from portakern.cli import bench, compile, demo
+from portakern.cli import bench, compile, demo, probe
 from portakern.cli.common import reporting_errors
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("demo")(reporting_errors(demo.command))
+app.command("probe")(reporting_errors(probe.command))
 app.command("compile")(reporting_errors(compile.command))
 app.command("bench")(reporting_errors(bench.command))
 
