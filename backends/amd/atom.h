@@ -36,6 +36,13 @@ struct Atom : detail::KnownLayoutAtom<detail::AmdLayout> {
   using KnownLayoutAtom::KnownLayoutAtom;
   static constexpr bool multiplies_float = false;
 
+  // A swizzled address is no constant offset from another, so each would be kept in a register across the main loop.
+  template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
+    int anew = lane;
+    if constexpr (!duplicates) isa::pin(anew);  // whole lines need few addresses
+    return KnownLayoutAtom(anew & (wave_size - 1)).template load<S, KMajor>(tile, line, k);
+  }
+
   template <class T, Side S> PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
     const auto mine = Vector<T, elements>::of([&](int e) { return block[e]; });
     if constexpr (duplicates) {

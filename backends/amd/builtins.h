@@ -12,11 +12,20 @@ template <class T> PK_DEVICE T as(const void* registers) {
   return value;
 }
 
+// The value is computed here, and the optimiser forgets what it knew of it. No instruction comes of this.
+template <class T> PK_DEVICE void pin(T& value) { asm volatile("" : "+v"(value)); }
+
+// The same where registers are short: RDNA has half of CDNA's.
+#define PK_PIN(value) \
+  if constexpr (pk::wave_size == 32) pk::isa::pin(value)
+
+// LLVM 19 would sink a WMMA past branches to its first use, and spill the operands that wait for it.
 #define PK_PRODUCT(name, Total, Sums, Operand, ...)                        \
   PK_DEVICE void name(Total* d, const uint32* left, const uint32* right) { \
     const auto a = as<Operand>(left), b = as<Operand>(right);              \
     const auto c = as<Native<Total, Sums>>(d);                             \
-    const auto result = __VA_ARGS__;                                       \
+    auto result = __VA_ARGS__;                                             \
+    PK_PIN(result);                                                        \
     PK_UNROLL for (int e = 0; e < Sums; ++e) d[e] = result[e];             \
   }
 

@@ -6,6 +6,10 @@
 #include "host/scrambled_wmma.h"
 #endif
 
+#if !defined(PK_PIN)
+#define PK_PIN(value)
+#endif
+
 namespace pk {
 
 template <class T> constexpr int wmma_k = is_same<T, int8> ? vendor_int8_k : 16;
@@ -34,6 +38,13 @@ class LearntCoordinates {
   }
   PK_DEVICE int row(int e) const { return index_[e] / 16; }
   PK_DEVICE int col(int e) const { return index_[e] % 16; }
+
+  // A copy whose addresses are worked out where they are used, and not kept in registers across a loop.
+  PK_DEVICE LearntCoordinates anew() const {
+    LearntCoordinates copy = *this;
+    PK_UNROLL for (int w = 0; w < Bytes::words; ++w) PK_PIN(copy.index_.word[w]);
+    return copy;
+  }
 };
 
 }  // namespace detail
@@ -112,6 +123,7 @@ struct Atom : detail::LearntCoordinates {
     PK_UNROLL for (int e = 0; e < elements; ++e) fragment.x[e] = sum[e];
     wmma::mma_sync(fragment, a, b, fragment);
     PK_UNROLL for (int e = 0; e < elements; ++e) sum[e] = fragment.x[e];
+    PK_PIN(sum[0]);
   }
 
   template <class T>
@@ -122,7 +134,8 @@ struct Atom : detail::LearntCoordinates {
  private:
   template <class T> PK_DEVICE T* spill(const float* values) const {
     T* block = static_cast<T*>(scratch);
-    PK_UNROLL for (int e = 0; e < elements; ++e) block[row(e) * 16 + col(e)] = convert<T>(values[e]);
+    const auto where = anew();
+    PK_UNROLL for (int e = 0; e < elements; ++e) block[where.row(e) * 16 + where.col(e)] = convert<T>(values[e]);
     sync_wave();
     return block;
   }

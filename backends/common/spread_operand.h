@@ -26,8 +26,8 @@ PK_DEVICE void add_spread_product(float* sum, const SpreadOperand<T>& a, const S
   Run left = Run::of([&](int e) { return a.x[e]; }), right = Run::of([&](int e) { return b.x[e]; });
   // A rolled loop cannot index registers, so the words move down to meet it.
   PK_ROLLED for (int w = 0; w < Run::words; ++w) {
-    PK_UNROLL for (int e = 0; e < Elements; ++e)
-      PK_UNROLL for (int holder = 0; holder < wave_size; holder += 16) {
+    PK_ROLLED for (int holder = 0; holder < wave_size; holder += 16)
+      PK_UNROLL for (int e = 0; e < Elements; ++e) {
         const Word x{{shuffle(left.word[0], holder + where.row(e))}}, y{{shuffle(right.word[0], holder + where.col(e))}};
         PK_UNROLL for (int i = 0; i < Word::size; ++i) sum[e] = fma(x.as_float(i), y.as_float(i), sum[e]);
       }

@@ -58,6 +58,8 @@ inline void product_f16(float* d, const uint32* a, const uint32* b) { amd_produc
 inline void product_bf16(float* d, const uint32* a, const uint32* b) { amd_product<Input::bf16>(d, a, b); }
 inline void product_i8(int* d, const uint32* a, const uint32* b) { amd_product<Input::s8>(d, a, b); }
 
+template <class T> void pin(T&) {}
+
 constexpr int lds_load_bytes = PK_GENERATION >= 4 ? 16 : 4;
 
 inline void global_load_lds(void* wave_base, const void* from) {

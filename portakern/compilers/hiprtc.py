@@ -20,7 +20,8 @@ from portakern.compilers.base import Compiler
 from portakern.errors import CompileError, ToolchainError
 from portakern.targets import Target
 
-OPTIONS = ("-std=c++17", "-O3", "-fno-strict-aliasing")
+# A lambda that is not inlined keeps the tiles that it captures in scratch memory.
+OPTIONS = ("-std=c++17", "-O3", "-fno-strict-aliasing", "-mllvm", "-inline-threshold=100000")
 
 # hiprtcVersion() gives the interface's version, which is the same in every release. So the compiler is asked.
 _VERSION_SOURCE = """
