@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import platform
@@ -23,8 +24,8 @@ class Cxx(Compiler):
     platform = "HOST"
     suffix = ".so"
 
-    def __init__(self, command: list[str]) -> None:
-        self._command = command
+    def __init__(self, command: list[str], sanitizes: bool = False) -> None:
+        self._command, self._sanitizes = command, sanitizes
         try:
             version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
         except (OSError, subprocess.CalledProcessError):
@@ -32,28 +33,59 @@ class Cxx(Compiler):
         self.identity = f"{version.partition(chr(10))[0]} on {platform.machine()}"
 
     def options(self, target: Target) -> list[str]:
+        # A sanitized library would end the process as it loads, if the runtime were not there from the start.
+        if self._sanitizes and not hasattr(ctypes.CDLL(None), "__asan_init"):
+            variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in self.sanitizer_variables().items())
+            raise ToolchainError(f"PORTAKERN_SANITIZE needs AddressSanitizer preloaded: start Python with {variables}")
         return [
             *self._command[1:],
-            *("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"),
+            *(("-O1", "-g1", "-fsanitize=address", "-fno-omit-frame-pointer") if self._sanitizes else ("-O2",)),
+            *("-std=c++17", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"),
             *("-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-fsigned-char"),
         ]
+
+    def sanitizer_variables(self) -> dict[str, str]:
+        """The environment in which a new Python process can run this compiler's sanitized kernels."""
+        names = ["libasan.so"]
+        if "clang" in self.identity:
+            names = [f"libclang_rt.asan-{platform.machine()}.so", "libclang_rt.asan.so"]
+        runtime = next(filter(None, map(self._library, names)), None)
+        if runtime is None:
+            raise ToolchainError(f"{self.identity} has no AddressSanitizer runtime: install its {names[0]}.")
+        # The runtime looks for C++'s exception functions only as it starts, and Python itself leaks.
+        preloaded = filter(None, (runtime, self._library("libstdc++.so")))
+        return {"LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0"}
+
+    def _library(self, name: str) -> str | None:
+        done = subprocess.run([*self._command, f"-print-file-name={name}"], capture_output=True, text=True, check=False)
+        path = Path(done.stdout.strip())
+        return str(path.resolve()) if path.is_absolute() and path.is_file() else None
 
     def compile(self, source: str, options: list[str]) -> Binary:
         with tempfile.TemporaryDirectory(prefix="portakern-") as folder:
             output = Path(folder) / "kernel.so"
             command = [self._command[0], *options, "-x", "c++", "-", "-o", str(output)]
-            done = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
+            done = subprocess.run(
+                command, input=source.encode(), capture_output=True, check=False, env=self._environment()
+            )
             log = done.stderr.decode(errors="replace")
             if done.returncode:
                 raise CompileError(f"{self.identity} refused the kernel:\n{log}")
             return Binary(output.read_bytes(), log)
 
+    def _environment(self) -> dict[str, str] | None:
+        """The compiler is much slower with the sanitizer loaded into it."""
+        return {**os.environ, "LD_PRELOAD": ""} if self._sanitizes else None
+
 
 @functools.cache
 def find() -> Cxx:
+    sanitize = os.environ.get("PORTAKERN_SANITIZE", "").strip()
+    if sanitize not in ("", "0", "1"):
+        raise ValueError(f"PORTAKERN_SANITIZE must be 0 or 1, got {sanitize!r}")
     if named := shlex.split(os.environ.get("CXX", "")):
-        return Cxx(named)
+        return Cxx(named, sanitize == "1")
     for name in ("g++", "clang++", "c++"):
         if path := shutil.which(name):
-            return Cxx([path])
+            return Cxx([path], sanitize == "1")
     raise ToolchainError(_MISSING)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -25,11 +27,13 @@ _MOST_WORKERS = 16  # each maps a stack for every lane of a block, and a process
 
 def _open_library(image: bytes) -> ctypes.CDLL:
     # The loader knows a library by its path, so the name must never come round again for other contents.
-    with tempfile.NamedTemporaryFile(
-        prefix=f"portakern-{hashlib.sha256(image).hexdigest()[:16]}-", suffix=".so"
-    ) as file:
+    prefix = f"portakern-{hashlib.sha256(image).hexdigest()[:16]}-"
+    with contextlib.ExitStack() as cleanup:
+        file = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix=prefix, suffix=".so"))
         file.write(image)
         file.flush()
+        if b"__asan_init" in image:  # the sanitizer's report takes its line numbers from the file
+            atexit.register(cleanup.pop_all().close)
         try:
             return ctypes.CDLL(file.name)
         except OSError as error:
