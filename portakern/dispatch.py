@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -36,12 +37,21 @@ opencl_device = functools.cache(opencl.OpenclDevice)
 
 
 @functools.cache
+def _simulated(target: targets.Target, checkout: Path) -> Device:
+    from portakern.drivers import simulator  # only the matrix asks for it
+
+    return simulator.SimulatedDevice(target, checkout)
+
+
+@functools.cache
 def _site(where: torch.device, scope: settings.Scope) -> Site:
     chosen = scope.settings
     if where.type == "cuda":
         device = gpu(where.index)
     elif where.type == "cpu" and chosen.opencl is not None:
         device = opencl_device(chosen.opencl)
+    elif where.type == "cpu" and chosen.simulator is not None:
+        device = _simulated(targets.find(chosen.emulate), chosen.simulator)
     elif where.type == "cpu":
         device = _host(targets.find(chosen.emulate), chosen.shuffle_lanes)
     else:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Settings:
     shared_limit: int | None = None
     emulate: str = "host"
     opencl: int | None = None  # takes the place of `emulate`
+    simulator: Path | None = None  # a checkout of tinygrad, to run `emulate`'s machine code in place of the host
     shuffle_lanes: int = 0
     allocate: Callable[..., torch.Tensor] = torch.empty  # the suite puts guards round the ops' results
 
@@ -85,11 +87,11 @@ def config(
     if shared_limit is not None:
         changes["shared_limit"] = _integer("shared_limit", shared_limit, LEAST_SHARED_LIMIT)
     if emulate is not None:
-        changes.update(emulate=_target("emulate", emulate), opencl=None)
+        changes.update(emulate=_target("emulate", emulate), opencl=None, simulator=None)
     if opencl is not None:
         if isinstance(opencl, bool):  # True would be the second device, and False the first
             raise TypeError(f"opencl must be a device's number, got {opencl}")
-        changes.update(emulate="host", opencl=_integer("opencl", opencl, 0))
+        changes.update(emulate="host", opencl=_integer("opencl", opencl, 0), simulator=None)
     if shuffle_lanes is not None:
         changes["shuffle_lanes"] = _integer("shuffle_lanes", shuffle_lanes, 0)
     return override(**changes)

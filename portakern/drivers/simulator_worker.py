@@ -1,0 +1,126 @@
+"""The process that holds tinygrad's simulator, which follows a kernel's pointers and so may crash.
+
+It is run as a script, with the checkout's path, and imports nothing of portakern's. Each request is to prepare or
+to launch code; each reply is a status and what goes with it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import struct
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+_ALIGNMENT = 4096
+_FIRST_VGPR, _V128 = 256, 256 + 128  # among the operands' codes
+_S_NOP = struct.pack("<I", 0xBF800000)
+# The simulator has no caches, and lacks the instructions that control them.
+_CACHE_CONTROL = re.compile(r"buffer_(gl[01]_inv|inv|wbl2)|global_(inv|wb|wbinv)")
+_UNDECODED = {struct.pack("<Q", 0xE0AC0000): "buffer_gl0_inv", struct.pack("<Q", 0xE0B00000): "buffer_gl1_inv"}
+
+
+class Memory:
+    def __init__(self, data: bytes) -> None:
+        self._buffer, self._size = ctypes.create_string_buffer(len(data) + 2 * _ALIGNMENT), len(data)
+        self.address = ctypes.addressof(self._buffer) + -ctypes.addressof(self._buffer) % _ALIGNMENT
+        ctypes.memmove(self.address, data, len(data))
+
+    def read(self) -> bytes:
+        return ctypes.string_at(self.address, self._size)
+
+
+def _misreading(instruction: Any, name: str, family: str) -> str | None:
+    """What the simulator takes for another instruction here, so that it would give a wrong result with no error."""
+    kind = type(instruction).__name__
+    if family != "cdna":
+        return "a constant accumulator" if "wmma" in name and instruction.src2.offset < _FIRST_VGPR else None
+    if name.startswith(("ds_write", "v_mfma")) and getattr(instruction, "acc", 0):
+        return "operands in accumulation registers"
+    if kind.removesuffix("_LIT") in ("VOP1", "VOP2", "VOPC"):  # only RDNA means a register's upper half by these
+        for field, role in (("vdst", "d"), ("src0", "s0"), ("vsrc1", "s1")):
+            register = getattr(instruction, field, None)
+            if register is not None and instruction.canonical_op_bits[role] == 16 and register.offset >= _V128:
+                return "registers from v128 up"
+    return None
+
+
+def _prepare(emu: Any, request: dict[str, Any]) -> tuple[bytes, set[str]]:
+    """Returns the code with its cache control blanked out, and the names of those instructions."""
+    code, family, blanked = bytearray(request["code"]), request["family"], set()
+    at = request["entry"]
+    while at < request["entry"] + request["code_bytes"]:
+        data = bytes(code[at : at + 16]).ljust(16, b"\0")
+        if family == "rdna3" and data[:8] in _UNDECODED:
+            name, length = _UNDECODED[data[:8]], 8
+        else:
+            try:
+                instruction = emu.decode_inst(data, family)
+                name, length = getattr(instruction, "op_name", "").lower(), instruction.size()
+            except ValueError as error:
+                raise NotImplementedError(f"the simulator cannot decode an instruction: {error}") from None
+            if form := _misreading(instruction, name, family):
+                raise NotImplementedError(f"the simulator lacks {name} with {form}")
+        if _CACHE_CONTROL.fullmatch(name):
+            code[at : at + length] = _S_NOP * (length // len(_S_NOP))
+            blanked.add(name)
+        at += length
+    return bytes(code), blanked
+
+
+def _launch(emu: Any, request: dict[str, Any]) -> bytes:
+    """Returns the tensors' memory afterwards."""
+    code, tensors, packet, arguments = (Memory(request[part]) for part in ("code", "tensors", "packet", "arguments"))
+    for word in request["address_words"]:
+        ctypes.c_uint64.from_address(arguments.address + 8 * word).value += tensors.address
+    addresses = {"packet": packet.address, "arguments": arguments.address}
+    registers = [
+        addresses.get(name, 0) >> 32 * n & 0xFFFFFFFF for name, count in request["user_registers"] for n in range(count)
+    ]
+    entry, size, family = code.address + request["entry"], request["code_bytes"], request["family"]
+    try:
+        emu.run_asm(
+            *(entry, size, *request["grid"], *request["block"], arguments.address),
+            rsrc2=request["rsrc2"],
+            scratch_size=request["scratch_bytes"],
+            arch=family,
+            user_data=registers,
+        )
+    except RuntimeError as error:
+        if lacking := re.search(r"Failed to compile <?(\w+)", str(error)):
+            raise NotImplementedError(f"the simulator lacks {lacking[1].lower()}") from None
+        raise
+    return tensors.read()
+
+
+def main() -> None:
+    requests, replies = Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False)
+    os.dup2(2, 1)  # whatever the simulator prints must not get among the replies
+    sys.path[0] = sys.argv[1]
+    try:
+        from test.mockgpu.amd import emu
+
+        # It compiles each instruction as it meets it, so a broken compiler would look like a missing instruction.
+        end = Memory(struct.pack("<I", 0xBFB00000))  # s_endpgm
+        emu.run_asm(end.address, 4, 1, 1, 1, 1, 1, 1, 0, arch="rdna3", user_data=[0])
+    except Exception as error:
+        replies.send(("failed", f"{type(error).__name__}: {error}"))
+        return
+    replies.send(("done", None))
+    while True:
+        try:
+            task, request = requests.recv()
+        except EOFError:
+            return
+        try:
+            replies.send(("done", {"prepare": _prepare, "launch": _launch}[task](emu, request)))
+        except NotImplementedError as error:
+            replies.send(("unsupported", str(error)))
+        except Exception as error:
+            replies.send(("failed", f"{type(error).__name__}: {error}"))
+
+
+if __name__ == "__main__":
+    main()
