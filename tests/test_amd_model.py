@@ -1,4 +1,4 @@
-"""The host's models of MFMA and WMMA. The pinned lanes are from AMD's Matrix Instruction Calculator (commit 2ef9189)."""
+"""The host's models of MFMA and WMMA. The lanes are from AMD's Matrix Instruction Calculator (commit 2ef9189)."""
 
 import pytest
 import torch

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
+from toolchains import require
 
-import portakern as pk
 from portakern import suite
 from portakern.compilers import cxx
 
@@ -58,10 +58,7 @@ def python(code, *args, **environment):
 
 @pytest.fixture
 def preloaded():
-    try:
-        return cxx.find().sanitizer_variables()
-    except pk.ToolchainError as error:
-        (pytest.fail if os.environ.get("PORTAKERN_REQUIRE_TOOLCHAINS") == "1" else pytest.skip)(str(error))
+    return require(cxx.find().sanitizer_variables)
 
 
 def first_of_each_op(cases):

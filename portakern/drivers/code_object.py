@@ -37,6 +37,7 @@ class CodeObject:
         metadata = msgpack.unpackb(next(note for note in notes if note["n_name"] == "AMDGPU")["n_descdata"])
         (kernel,) = metadata["amdhsa.kernels"]
         self._arguments = kernel.get(".args", [])
+        self.registers: int = kernel[".vgpr_count"]
         self.accumulation_registers: int = kernel.get(".agpr_count", 0)
 
         symbols = {symbol.name: symbol for symbol in elf.get_section_by_name(".dynsym").iter_symbols()}

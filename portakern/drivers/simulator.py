@@ -70,8 +70,7 @@ class Worker:
 
     def ask(self, task: str, request: dict[str, Any]) -> Any:
         with self._lock:
-            if self._process is None:
-                self._start()
+            self.start()
             return self._exchange((task, request))
 
     def stop(self) -> None:
@@ -82,7 +81,10 @@ class Worker:
                 stream.close()
             self._process = None
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        """Raises ToolchainError if the simulator does not work here."""
+        if self._process is not None:
+            return
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
         self._requests, self._replies = Connection(our_output, readable=False), Connection(our_input, writable=False)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
@@ -135,7 +137,7 @@ class SimulatedDevice(Device):
     def __init__(self, target: Target, checkout: Path) -> None:
         if target.name not in FAMILIES:
             raise ValueError(f"the simulator runs {', '.join(FAMILIES)}, not {target.name}")
-        self.target, self.name = target, f"simulated {target.name}"
+        self.target, self.name = target, f"{target.name} on tinygrad's simulator"
         self.worker = _worker(find_checkout(checkout))
         self.departures: set[str] = set()  # how the code that ran differs from what a GPU gets
         self.rebuilt: set[bytes] = set()
@@ -147,10 +149,10 @@ class SimulatedDevice(Device):
         return SimulatedFunction(self, image, name, manifest)
 
     def prepare(self, code: CodeObject) -> tuple[dict[str, Any], set[str]]:
-        """Returns the code as the worker takes it, and what was blanked out. Raises if the simulator cannot run it."""
+        """Returns the code as the worker takes it, and what had to change. Raises if the simulator cannot run it."""
         program = {"family": FAMILIES[self.target.name], "entry": code.entry, "code_bytes": code.code_bytes}
-        memory, blanked = self.worker.ask("prepare", {**program, "code": bytes(code.memory)})
-        return {**program, "code": memory}, blanked
+        memory, changes = self.worker.ask("prepare", {**program, "code": code.memory, "registers": code.registers})
+        return {**program, "code": memory}, changes
 
 
 class _ForSimulator(compilers.Compiler):
@@ -182,8 +184,7 @@ class _ForSimulator(compilers.Compiler):
 class SimulatedFunction(Function):
     def __init__(self, device: SimulatedDevice, image: bytes, name: str, manifest: Manifest) -> None:
         self._device, self._code, self._name, self._manifest = device, CodeObject(image), name, manifest
-        self._program, blanked = device.prepare(self._code)
-        self._departures = {f"{instruction} replaced by s_nop" for instruction in blanked}
+        self._program, self._departures = device.prepare(self._code)
         if image in device.rebuilt:
             self._departures.add("rebuilt with a launch bound of 512, to keep it off accumulation registers")
 
@@ -219,7 +220,7 @@ class SimulatedFunction(Function):
         self._device.departures |= self._departures
         memory = self._device.worker.ask("launch", request)
         if not tensors.write_back(np.frombuffer(memory, np.uint8)):
-            raise DeviceError(f"{self._name} wrote outside its results on the {self._device.name}")
+            raise DeviceError(f"{self._name} wrote outside its results on {self._device.name}")
 
 
 class _GuardedCopies:

@@ -15,7 +15,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 _ALIGNMENT = 4096
-_FIRST_VGPR, _V128 = 256, 256 + 128  # among the operands' codes
+_ZERO, _V0, _V128 = 128, 256, 256 + 128  # operands' codes
+_SPARE_ACCUMULATOR = 248  # the last eight registers, which the simulator zeroes
+_SRC2_SHIFT = 50
 _S_NOP = struct.pack("<I", 0xBF800000)
 # The simulator has no caches, and lacks the instructions that control them.
 _CACHE_CONTROL = re.compile(r"buffer_(gl[01]_inv|inv|wbl2)|global_(inv|wb|wbinv)")
@@ -36,8 +38,8 @@ def _misreading(instruction: Any, name: str, family: str) -> str | None:
     """What the simulator takes for another instruction here, so that it would give a wrong result with no error."""
     kind = type(instruction).__name__
     if family != "cdna":
-        return "a constant accumulator" if "wmma" in name and instruction.src2.offset < _FIRST_VGPR else None
-    if name.startswith(("ds_write", "v_mfma")) and getattr(instruction, "acc", 0):
+        return "a constant accumulator" if "wmma" in name and instruction.src2.offset < _V0 else None
+    if name.startswith(("ds_write", "v_mfma")) and getattr(instruction, "acc", False):
         return "operands in accumulation registers"
     if kind.removesuffix("_LIT") in ("VOP1", "VOP2", "VOPC"):  # only RDNA means a register's upper half by these
         for field, role in (("vdst", "d"), ("src0", "s0"), ("vsrc1", "s1")):
@@ -48,8 +50,8 @@ def _misreading(instruction: Any, name: str, family: str) -> str | None:
 
 
 def _prepare(emu: Any, request: dict[str, Any]) -> tuple[bytes, set[str]]:
-    """Returns the code with its cache control blanked out, and the names of those instructions."""
-    code, family, blanked = bytearray(request["code"]), request["family"], set()
+    """Returns the code as the simulator can run it, and what had to change."""
+    code, family, changes = bytearray(request["code"]), request["family"], set()
     at = request["entry"]
     while at < request["entry"] + request["code_bytes"]:
         data = bytes(code[at : at + 16]).ljust(16, b"\0")
@@ -61,13 +63,17 @@ def _prepare(emu: Any, request: dict[str, Any]) -> tuple[bytes, set[str]]:
                 name, length = getattr(instruction, "op_name", "").lower(), instruction.size()
             except ValueError as error:
                 raise NotImplementedError(f"the simulator cannot decode an instruction: {error}") from None
-            if form := _misreading(instruction, name, family):
+            if "wmma" in name and instruction.src2.offset == _ZERO and request["registers"] <= _SPARE_ACCUMULATOR:
+                word = int.from_bytes(data[:8], "little") + (_V0 + _SPARE_ACCUMULATOR - _ZERO << _SRC2_SHIFT)
+                code[at : at + 8] = word.to_bytes(8, "little")
+                changes.add("v_wmma's constant 0 replaced by zeroed registers")
+            elif form := _misreading(instruction, name, family):
                 raise NotImplementedError(f"the simulator lacks {name} with {form}")
         if _CACHE_CONTROL.fullmatch(name):
             code[at : at + length] = _S_NOP * (length // len(_S_NOP))
-            blanked.add(name)
+            changes.add(f"{name} replaced by s_nop")
         at += length
-    return bytes(code), blanked
+    return bytes(code), changes
 
 
 def _launch(emu: Any, request: dict[str, Any]) -> bytes:
