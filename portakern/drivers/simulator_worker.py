@@ -41,6 +41,8 @@ def _misreading(instruction: Any, name: str, family: str) -> str | None:
         return "a constant accumulator" if "wmma" in name and instruction.src2.offset < _V0 else None
     if name.startswith(("ds_write", "v_mfma")) and getattr(instruction, "acc", False):
         return "operands in accumulation registers"
+    if "SDWA" in kind and any(getattr(instruction, f"src{n}_{sign}", False) for n in "01" for sign in ("neg", "abs")):
+        return "SDWA's sign modifiers"
     if kind.removesuffix("_LIT") in ("VOP1", "VOP2", "VOPC"):  # only RDNA means a register's upper half by these
         for field, role in (("vdst", "d"), ("src0", "s0"), ("vsrc1", "s1")):
             register = getattr(instruction, field, None)
