@@ -21,13 +21,11 @@ struct Job {
   static constexpr pk::uint32 band = 2048 / ROWS;
   int row, col, steps;
 
-  PK_DEVICE Job(const Args& args, pk::uint32 number) {
+  static PK_DEVICE Job describe(const Args& args, pk::uint32 number) {
     const pk::uint32 down = pk::ceil_div(args.a.size(0), ROWS), across = pk::ceil_div(args.b.size(0), COLS);
     const pk::uint32 first = number / (band * across) * band, within = number - first * across;
     const pk::uint32 height = pk::min(+band, down - first);
-    row = (first + within % height) * ROWS;
-    col = within / height * COLS;
-    steps = pk::ceil_div(args.a.size(1), DEPTH);
+    return {int(first + within % height) * ROWS, int(within / height) * COLS, pk::ceil_div(args.a.size(1), DEPTH)};
   }
 };
 
@@ -37,13 +35,12 @@ PK_DEVICE float entry(const pk::Tensor<const float, 1>& values, int index, float
 }
 
 PK_KERNEL(int8_matmul, Args, Pipeline, Pipeline::threads, RESIDENT) {
-  const auto plan = [&](int number) {
-    const Job job(args, number);
+  const auto describe = [&](int number) { return Job::describe(args, number); };
+  const auto plan = [&](const Job& job) {
     return pk::loads(args.a.tile_at(job.row, 0).across(job.steps), args.b.tile_at(job.col, 0).across(job.steps));
   };
 
-  shared.run(args.jobs, plan, [&](int number, Team& team, auto a, auto b) {
-    const Job job(args, number);
+  shared.run(args.jobs, describe, plan, [&](const Job& job, Team& team, auto a, auto b) {
     Team::Tile<pk::int32, ROWS, COLS> sum = {};
 
     // An asynchronous product stays in flight while the next one starts, and holds its tiles that much longer.

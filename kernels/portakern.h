@@ -15,6 +15,10 @@
 #error "portakern.h is compiled through portakern.Kernel, which says what the target is"
 #endif
 
+#if defined(PK_MATRIX_ALIAS) && !defined(PK_PLATFORM_HOST)
+#define PK_BORROWS_16_BIT_TYPES
+#endif
+
 #include "pk/numbers.h"
 #include "pk/wave.h"
 #include "pk/tensor.h"
@@ -57,6 +61,7 @@ using Multiplier = WaveMultiplier;
 #endif
 
 #include "pk/team.h"
+#include "pk/source.h"
 #include "pk/ring.h"
 
 // Who fills the rings, and when: defines pk::Pipeline.

@@ -75,12 +75,9 @@ class Row {
   int size_, step_, start_;
 };
 
-// exp(x - top). An fp32 result would show the subtraction's rounding, so that is put back.
+// A 16-bit result cannot show what the shorter way loses.
 PK_DEVICE float exp_below(float x, float top) {
-  const float gap = x - top;
-  if (sizeof(OUTPUT) < 4) return pk::exp2(gap * pk::log2_e);
-  const float moved = gap - x, lost = (x - (gap - moved)) - (top + moved), weight = pk::exp(gap);
-  return weight > 0.0f ? pk::fma(weight, lost, weight) : weight;
+  return sizeof(OUTPUT) == 4 ? pk::exp_of_difference(x, top) : pk::exp2((x - top) * pk::log2_e);
 }
 
 PK_DEVICE float highest(const Batch& values, float top) {

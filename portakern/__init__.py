@@ -4,9 +4,11 @@ from portakern import reference
 from portakern.capabilities import probe
 from portakern.errors import CompileError, DeviceError, Error, ToolchainError
 from portakern.kernel import Kernel
-from portakern.ops.attention import attention
+from portakern.ops.attention import attention, scaled_dot_product_attention
 from portakern.ops.int8 import int8_matmul
 from portakern.ops.inverse import chunked_inverse
+from portakern.ops.merge import merge_attention
+from portakern.ops.rope import rope
 from portakern.ops.softmax import softmax
 from portakern.settings import config
 
@@ -20,7 +22,10 @@ __all__ = [
     "chunked_inverse",
     "config",
     "int8_matmul",
+    "merge_attention",
     "probe",
     "reference",
+    "rope",
+    "scaled_dot_product_attention",
     "softmax",
 ]

@@ -21,6 +21,8 @@ def is_array(value: object) -> bool:
 def call_with_tensors(function: Callable[..., Any], /, **arguments: Any) -> Any:
     """Calls `function` with tensors in place of arrays. The results are of the first argument's kind."""
     name, first = next(iter(arguments.items()))
+    if isinstance(first, (list, tuple)) and first and (is_array(first[0]) or isinstance(first[0], torch.Tensor)):
+        first = first[0]
     if not is_array(first) and not isinstance(first, torch.Tensor):
         raise TypeError(f"{name} must be a torch tensor, a NumPy array or a CuPy array, got {type(first).__name__}")
     with stream_of(first):
@@ -73,6 +75,8 @@ def _is_cupy(value: object) -> bool:
 def _converted(name: str, value: Any) -> Any:
     if is_array(value):
         return to_tensor(name, value)
+    if isinstance(value, (list, tuple)):
+        return type(value)(_converted(name, part) for part in value)
     if name.endswith("dtype") and value is not None and not isinstance(value, torch.dtype):
         return torch.from_numpy(numpy.empty(0, value)).dtype
     return value

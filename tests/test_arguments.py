@@ -52,9 +52,6 @@ BAD_CALLS = [
 ]
 
 NOT_IMPLEMENTED = [
-    lambda: pk.attention(Q, Q, Q, window=(1, 1)),
-    lambda: pk.attention(Q, Q, Q, dropout_p=0.1),
-    lambda: pk.attention(Q.float(), Q.float(), Q.float()),
     lambda: pk.softmax(X, causal=True),
     lambda: pk.softmax(X, scale=2.0),
     lambda: pk.softmax(X.clone().requires_grad_()).sum().backward(),

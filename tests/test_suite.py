@@ -5,7 +5,19 @@ import pytest
 import portakern as pk
 from portakern import suite
 
-EMULATED = ["host", "sm_80", "sm_90a", "gfx942", "gfx1100", "alias32", "alias64"]
+EMULATED = [
+    "host",
+    "sm_75",
+    "sm_80",
+    "sm_90a",
+    "gfx90a",
+    "gfx942",
+    "gfx1030",
+    "gfx1100",
+    "gfx1201",
+    "alias32",
+    "alias64",
+]
 GPU_CONFIGS = {
     "auto": {},
     "mma": {"lowering": "mma"},

@@ -13,17 +13,53 @@ from portakern.suite.case import Trial
 
 # target, op, file, what is there, what replaces it
 FAULTS = {
-    "NVIDIA lane layout": ("sm_80", "int8", "nvidia/atom.h", "e / 4 * 8 + lane % 4 * 2 + e % 2", "e / 4 * 2 + lane % 4 * 4 + e % 2"),
+    "NVIDIA lane layout": (
+        "sm_80",
+        "int8",
+        "nvidia/atom.h",
+        "e / 4 * 8 + lane % 4 * 2 + e % 2",
+        "e / 4 * 2 + lane % 4 * 4 + e % 2",
+    ),
     "RDNA 3 lane layout": ("gfx1100", "attention", "amd/atom.h", "duplicates ? 2 * e + lane / 16 :", "false ? 0 :"),
-    "MFMA factors not swapped": ("gfx942", "attention", "amd/atom.h", "product_bf16(sum, b.word, a.word)", "product_bf16(sum, a.word, b.word)"),
-    "alias layout assumed": ("alias32", "int8", "common/alias_atom.h", "return index_[e] / 16;", "return lane_index() / 2;"),
+    "MFMA factors not swapped": (
+        "gfx942",
+        "attention",
+        "amd/atom.h",
+        "product_bf16(sum, b.word, a.word)",
+        "product_bf16(sum, a.word, b.word)",
+    ),
+    "alias layout assumed": (
+        "alias32",
+        "int8",
+        "common/alias_atom.h",
+        "return index_[e] / 16;",
+        "return lane_index() / 2;",
+    ),
     "no wait for cp.async": ("sm_80", "int8", "nvidia/copy.h", "isa::cp_async_wait<Pending>();", ""),
     "no wait for loads to LDS": ("gfx942", "header", "amd/copy.h", "isa::wait_for_loads();", ""),
-    "no wait for wgmma": ("sm_90a", "attention", "nvidia/warpgroup_multiplier.h", "wgmma_wait<Pending>", "wgmma_wait<Pending + 1>"),
-    "no wait for TMA": ("sm_90a", "int8", "nvidia/producer_pipeline.h", ".wait_until_full(acquired_[I]++)", ", acquired_[I]++"),
-    "no wait for an empty slot": ("sm_90a", "attention", "nvidia/producer_pipeline.h", "emptied[sequence % Stages].wait(", "void("),
+    "no wait for wgmma": (
+        "sm_90a",
+        "attention",
+        "nvidia/warpgroup_multiplier.h",
+        "wgmma_wait<Pending>",
+        "wgmma_wait<Pending + 1>",
+    ),
+    "no wait for TMA": (
+        "sm_90a",
+        "int8",
+        "nvidia/producer_pipeline.h",
+        ".wait_until_full(acquired_[I]++)",
+        ", acquired_[I]++",
+    ),
+    "no wait for an empty slot": (
+        "sm_90a",
+        "attention",
+        "nvidia/producer_pipeline.h",
+        "emptied[sequence % Stages].wait(",
+        "void(",
+    ),
     "no barrier": ("gfx1100", "int8", "common/interleaved_pipeline.h", "    sync_block();", ""),
-}  # fmt: skip
+}
 
 
 def forget_kernels():

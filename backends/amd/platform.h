@@ -4,6 +4,7 @@
 #define PK_DEVICE __attribute__((device, always_inline)) inline
 #define PK_UNROLL _Pragma("unroll")
 #define PK_ROLLED _Pragma("nounroll")
+#define PK_HIDE(word) asm volatile("" : "+v"(word))
 #define PK_MEMCPY __builtin_memcpy
 #define PK_GLOBAL_TABLE __attribute__((device)) constexpr
 

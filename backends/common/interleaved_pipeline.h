@@ -15,17 +15,26 @@ template <int Threads, class Walks, class... Rings> class FeedBase {
  public:
   PK_DEVICE FeedBase(Tuple<Slots<Rings>...>& slots, const Walks& walks) : slots_(slots), walks_(walks) {}
 
-  template <int I> PK_DEVICE const auto& newest() const { return get<I>(slots_)[progress_[I].acquired - 1]; }
+  template <int I> PK_DEVICE decltype(auto) newest() const {
+    using Tile = typename RingAt<I>::Tile;
+    const int step = progress_[I].acquired - 1;
+    if constexpr (is_staged<I>) return static_cast<const Tile&>(get<I>(slots_)[step]);
+    else return UnstagedTile<decltype(get<I>(walks_).view(0)), Tile::rows, Tile::cols>{get<I>(walks_).view(step), 0};
+  }
   template <int I> PK_DEVICE void release() { ++progress_[I].released; }
 
  protected:
   static constexpr int rings = sizeof...(Rings);
   template <int I> using RingAt = Plain<decltype(get<I>(unevaluated<Tuple<Rings...>&>()))>;
   template <int I> using Share = VectorShare<typename RingAt<I>::Tile, Threads>;
+  template <int I> static constexpr bool is_staged = RingAt<I>::stages > 0;
 
   template <int I> PK_DEVICE bool has_room_for(int tile) const {
-    return tile < progress_[I].reusable + RingAt<I>::stages;
+    return !is_staged<I> || tile < progress_[I].reusable + RingAt<I>::stages;
   }
+
+  // Recomputing a copy's addresses is cheaper than the registers that would keep them all through the kernel's loop.
+  static PK_DEVICE uint32 thread() { return opaque(thread_index()) % Threads; }
 
   PK_DEVICE void barrier() {
     sync_block();
@@ -51,7 +60,8 @@ class AsyncFeed : public FeedBase<Threads, Walks, Rings...> {
   }
 
   template <int... I> PK_DEVICE void acquire() {
-    if (((progress_[I].started == progress_[I].acquired) || ...)) {  // the ring is too short to run ahead
+    // A ring may be too short to run ahead.
+    if (((Base::template is_staged<I> && progress_[I].started == progress_[I].acquired) || ...)) {
       this->barrier();
       refill();
     }
@@ -74,16 +84,20 @@ class AsyncFeed : public FeedBase<Threads, Walks, Rings...> {
   PK_DEVICE void refill() {
     repeat<Base::rings>([&](auto ring) {
       constexpr int I = decltype(ring)::value;
-      const int next = progress_[I].started;
-      if (next >= get<I>(this->walks_).count || !this->template has_room_for<I>(next)) return;
-      const auto from = get<I>(this->walks_).view(next);
-      auto& to = get<I>(this->slots_)[next];
-      Base::template Share<I>::for_each(thread_index(), [&](int, int row, int col) {
-        Copy::start_or_zero(to.at(row, col), from.at(row, col), row < from.rows && col < from.cols);
-      });
-      ++progress_[I].started;
+      if constexpr (Base::template is_staged<I>) start_next<I>();
     });
     Copy::commit();
+  }
+
+  template <int I> PK_DEVICE void start_next() {
+    const int next = progress_[I].started;
+    if (next >= get<I>(this->walks_).count || !this->template has_room_for<I>(next)) return;
+    const auto from = get<I>(this->walks_).view(next);
+    auto& to = get<I>(this->slots_)[next];
+    Base::template Share<I>::for_each(this->thread(), [&](int, int row, int col) {
+      Copy::start_or_zero(to.at(row, col), from.at(row, col), row < from.rows && col < from.cols);
+    });
+    ++progress_[I].started;
   }
 };
 
@@ -113,19 +127,22 @@ class RegisterFeed : public FeedBase<Threads, Walks, Rings...> {
  private:
   template <int I> PK_DEVICE void fetch() {
     using Part = typename Plain<decltype(get<I>(in_flight_))>::Part;
-    if (progress_[I].acquired >= get<I>(this->walks_).count) return;
+    get<I>(in_flight_) = {};
+    if (!Base::template is_staged<I> || progress_[I].acquired >= get<I>(this->walks_).count) return;
     const auto from = get<I>(this->walks_).view(progress_[I].acquired);
-    Base::template Share<I>::for_each(thread_index(), [&](int n, int row, int col) {
-      get<I>(in_flight_).part[n] = Part{};
+    Base::template Share<I>::for_each(this->thread(), [&](int n, int row, int col) {
       if (row < from.rows && col < from.cols) get<I>(in_flight_).part[n] = load_vector<Part::size>(from.at(row, col));
     });
   }
 
   template <int I> PK_DEVICE void deliver() {
-    auto& to = get<I>(this->slots_)[progress_[I].acquired++];
-    Base::template Share<I>::for_each(thread_index(), [&](int n, int row, int col) {
-      store_vector(to.at(row, col), get<I>(in_flight_).part[n]);
-    });
+    if constexpr (Base::template is_staged<I>) {
+      auto& to = get<I>(this->slots_)[progress_[I].acquired];
+      Base::template Share<I>::for_each(this->thread(), [&](int n, int row, int col) {
+        store_vector(to.at(row, col), get<I>(in_flight_).part[n]);
+      });
+    }
+    ++progress_[I].acquired;
   }
 
   Tuple<InFlight<typename Rings::Tile>...> in_flight_;
@@ -137,12 +154,13 @@ template <class TeamType, class... Rings> class Pipeline {
  public:
   static constexpr int threads = TeamType::threads;
 
-  template <class Plan, class Work> PK_DEVICE void run(const Jobs& jobs, Plan plan, Work work) {
-    using Walks = decltype(plan(0));
+  template <class Describe, class Plan, class Work>
+  PK_DEVICE void run(const Jobs& jobs, Describe describe, Plan plan, Work work) {
+    using Walks = decltype(plan(describe(0)));
     using Feed = Select<detail::Copier::feeds_rings, detail::AsyncFeed<detail::Copier, threads, Walks, Rings...>,
                         detail::RegisterFeed<threads, Walks, Rings...>>;
-    const int job = block_index();
-    if (job >= jobs.count) return;
+    if (block_index() >= jobs.count) return;
+    const auto job = describe(block_index());
     Feed feed(slots_, plan(job));
     TeamType team(scratch_);
     detail::call_with_readers(work, job, team, feed, CountTo<sizeof...(Rings)>{});

@@ -14,6 +14,7 @@ class WaveMultiplier {
   static constexpr bool asynchronous = false;
 
   Atom atom;
+  int float_terms = 3;  // two keep 16 bits, where TF32 keeps 11
 
   PK_DEVICE WaveMultiplier(const Atom& atom, int /*wave*/) : atom(atom) {}
 
@@ -61,6 +62,15 @@ class WaveMultiplier {
   template <class F> PK_DEVICE void in_turn(F start_products) const { start_products(); }
   static PK_DEVICE void sync(int threads) { detail::sync_first_threads(threads); }
 
+  static constexpr int add_width = 1;
+  template <int Waves, int Floats> struct Outbox {
+    PK_DEVICE float* of_wave(int) { return nullptr; }
+  };
+  template <class Acc> PK_DEVICE void add(float* sum, const Acc& tile, float* /*outbox*/, int lane) const {
+    detail::for_each_group<add_width>(tile, lane, [&](const float* x, int at) { atomic_add(sum + at, *x); });
+  }
+  PK_DEVICE void finish_adding() const {}
+
  private:
   template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
     if constexpr (splits<typename Tile::Element>) {
@@ -81,7 +91,8 @@ class WaveMultiplier {
       // Matrix units may truncate their sums: go from the smallest terms up, and add to the total outside.
       float product[Atom::elements] = {};
       PK_UNROLL for (int order = 2; order >= 0; --order)
-        PK_UNROLL for (int p = 0; p <= order; ++p) atom.mma(product, a.plane[p], b.plane[order - p]);
+        PK_UNROLL for (int p = 0; p <= order; ++p)
+          if (order < float_terms) atom.mma(product, a.plane[p], b.plane[order - p]);
       PK_UNROLL for (int e = 0; e < Atom::elements; ++e) sum[e] += product[e];
     } else {
       atom.mma(sum, a, b);

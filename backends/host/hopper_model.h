@@ -100,6 +100,28 @@ inline uint32 count_up_to(uint32* counter, uint32 last) {
   return seen;
 }
 
+// ---- Bulk additions read shared memory only at their wait.
+
+struct BulkAdd {
+  float* to;
+  const float* from;
+  int floats;
+};
+static thread_local BulkAdd bulk_add_of_lane[1024];
+
+inline void bulk_add(float* to, const float* from, int bytes) {
+  detail::expect_aligned(to, 16), detail::expect_aligned(from, 16);
+  host::require(!bulk_add_of_lane[host::lane().number].floats, "a bulk addition was never waited for");
+  bulk_add_of_lane[host::lane().number] = {to, from, bytes / 4};
+}
+
+inline void wait_for_bulk_reads() {
+  BulkAdd& mine = bulk_add_of_lane[host::lane().number];
+  for (int i = 0; i < mine.floats; ++i) atomic_add(mine.to + i, mine.from[i]);
+  mine = {};
+}
+inline void red4(float* to, const float* x) { for (int i = 0; i < 4; ++i) atomic_add(to + i, x[i]); }
+
 // ---- mbarrier and TMA
 
 class alignas(8) Mbarrier {
@@ -141,7 +163,8 @@ struct TensorMapModel {
 template <int Rank> void tma_load(void* to, const void* opaque, const int (&at)[Rank], Mbarrier& landed) {
   const auto& map = *static_cast<const TensorMapModel*>(opaque);
   const int row_bytes = map.box_cols * map.element_bytes;
-  detail::expect_aligned(to, 8 * row_bytes);
+  const bool swizzles = map.box_rows % 8 == 0;
+  detail::expect_aligned(to, swizzles ? 8 * row_bytes : 128);
   detail::expect_aligned(map.data + at[0] * map.element_bytes, 16);
   uint8 box[256 * 128];
   for (int row = 0; row < map.box_rows; ++row) {
@@ -155,7 +178,7 @@ template <int Rank> void tma_load(void* to, const void* opaque, const int (&at)[
     for (int byte = 0; byte < row_bytes; ++byte) {
       const int64 offset = int64(at[0]) * map.element_bytes + byte;
       const bool exists = row_exists && offset >= 0 && offset < map.size[0] * map.element_bytes;
-      box[swizzled(row * row_bytes + byte, row_bytes)] = exists ? from[offset] : 0;
+      box[swizzled(row * row_bytes + byte, swizzles ? row_bytes : 16)] = exists ? from[offset] : 0;
     }
   }
   host::lane().services->defer(host::lane(), landed.key(), to, box, map.box_rows * row_bytes);

@@ -4,6 +4,7 @@
 #define PK_DEVICE inline
 #define PK_UNROLL
 #define PK_ROLLED
+#define PK_HIDE(word)
 #define PK_MEMCPY __builtin_memcpy
 #define PK_GLOBAL_TABLE constexpr
 

@@ -4,6 +4,7 @@
 #define PK_DEVICE __device__ __forceinline__
 #define PK_UNROLL _Pragma("unroll")
 #define PK_ROLLED _Pragma("unroll 1")
+#define PK_HIDE(word) asm volatile("" : "+r"(word))
 #define PK_MEMCPY memcpy
 #define PK_GLOBAL_TABLE __device__ constexpr
 

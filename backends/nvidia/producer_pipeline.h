@@ -1,6 +1,7 @@
 // Hopper's pipeline: a producer takes jobs from a counter and starts their TMA copies, running ahead of the team
 // from one job into the next. Blocks stay resident, and the producer's warpgroup gives the team its registers.
 #pragma once
+#include "nvidia/tile_copy.h"
 
 namespace pk {
 namespace detail {
@@ -32,6 +33,7 @@ template <int Stages> struct Handover {
 
 template <class TeamType, class... Rings> class Pipeline {
   static constexpr int rings = sizeof...(Rings);
+  static_assert(((Rings::stages > 0) && ...), "with a copy engine, every ring needs a stage");
   // Registers move between whole warpgroups, and a single group can have all it may address anyway.
   static constexpr bool moves_registers = TeamType::waves % 4 == 0 && TeamType::waves > 4;
   static constexpr int producer_registers = TeamType::waves == 8 ? 40 : 32;
@@ -39,7 +41,8 @@ template <class TeamType, class... Rings> class Pipeline {
  public:
   static constexpr int threads = TeamType::threads + (moves_registers ? 4 : 1) * wave_size;
 
-  template <class Plan, class Work> PK_DEVICE void run(const Jobs& jobs, Plan plan, Work work) {
+  template <class Describe, class Plan, class Work>
+  PK_DEVICE void run(const Jobs& jobs, Describe describe, Plan plan, Work work) {
     if (thread_index() == 0) {
       job_handover_.init(TeamType::waves);
       repeat<rings>([&](auto ring) { get<decltype(ring)::value>(handovers_).init(TeamType::waves); });
@@ -50,11 +53,11 @@ template <class TeamType, class... Rings> class Pipeline {
     const int wave = wave_index();
     if (wave >= TeamType::waves) {
       if constexpr (moves_registers) isa::give_up_registers<producer_registers>();
-      if (wave == TeamType::waves) produce(jobs, plan);
+      if (wave == TeamType::waves) produce(jobs, describe, plan);
     } else {
       constexpr int pool = 65536 / threads / 8 * 8 * threads - 4 * wave_size * producer_registers;
       if constexpr (moves_registers) isa::take_registers<pool / TeamType::threads / 8 * 8>();
-      consume(jobs, work);
+      consume<decltype(describe(0))>(work);
     }
   }
 
@@ -71,26 +74,37 @@ template <class TeamType, class... Rings> class Pipeline {
     uint32 acquired_[rings] = {}, released_[rings] = {};
   };
 
-  template <class Work> PK_DEVICE void consume(const Jobs& jobs, Work& work) {
+  // The producer works a job out, and the team gets the answer.
+  struct alignas(16) Notice {
+    int exists, job[23];
+  };
+
+  template <class Job> struct Words {
+    static constexpr int count = sizeof(Job) / sizeof(int);
+    static_assert(sizeof(Job) <= sizeof(Notice::job), "a job's description is at most 23 words");
+    int word[count];
+  };
+
+  template <class Job, class Work> PK_DEVICE void consume(Work& work) {
     TeamType team(scratch_);
     Feed feed(*this);
     for (uint32 round = 0;; ++round) {
       job_handover_.wait_until_full(round);
-      const int job = detail::uniform(job_[round % 2]);
+      const Notice& notice = notices_[round % 2];
+      if (!detail::uniform(notice.exists)) return;
+      Words<Job> job;
+      PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = detail::uniform(notice.job[w]);
       job_handover_.hand_back(round);
-      if (job >= jobs.count) return;
-      detail::call_with_readers(work, job, team, feed, CountTo<rings>{});
+      detail::call_with_readers(work, bit_cast<Job>(job), team, feed, CountTo<rings>{});
     }
   }
 
-  template <class Plan> PK_DEVICE void produce(const Jobs& jobs, Plan& plan) {
+  template <class Describe, class Plan> PK_DEVICE void produce(const Jobs& jobs, Describe& describe, Plan& plan) {
     const bool leader = thread_index() % wave_size == 0;
-    uint32 loaded[rings] = {};
-    int job = block_index();
-    for (uint32 round = 0;; ++round) {
-      isa::Mbarrier& announced = job_handover_.wait_until_empty(round);
-      if (leader) job_[round % 2] = job, announced.arrive();
-      if (job >= jobs.count) return;
+    uint32 loaded[rings] = {}, round = 0;
+    for (int number = block_index(); number < jobs.count; ++round) {
+      const auto job = describe(number);
+      announce(round, true, job);
 
       const auto walks = plan(job);
       int steps = 0;
@@ -100,51 +114,30 @@ template <class TeamType, class... Rings> class Pipeline {
           constexpr int I = decltype(ring)::value;
           if (step >= get<I>(walks).count) return;
           isa::Mbarrier& landed = get<I>(handovers_).wait_until_empty(loaded[I]);
-          copy(get<I>(slots_)[loaded[I]++], get<I>(walks), step, landed);
+          detail::copy_tile(get<I>(slots_)[loaded[I]++], get<I>(walks), step, landed);
         });
 
       // Each job draws one ticket, so the last draw leaves the counter at zero for the next launch.
-      if (jobs.count <= block_count()) job = jobs.count;
-      else job = shuffle(leader ? block_count() + int(isa::count_up_to(jobs.counter, jobs.count - 1)) : 0, 0);
+      if (jobs.count <= block_count()) number = jobs.count;
+      else number = shuffle(leader ? block_count() + int(isa::count_up_to(jobs.counter, jobs.count - 1)) : 0, 0);
     }
+    announce(round, false, 0);
   }
 
-  template <class Tile, class SourceType>
-  static PK_DEVICE void copy(Tile& to, const Walk<SourceType>& walk, int step, isa::Mbarrier& landed) {
-    static_assert(is_same<Tile, typename SourceType::Tile>, "this Source feeds rings of another tile type");
-    static_assert(Tile::rows <= 256, "a tile has at most 256 rows");
-    constexpr int rank = SourceType::rank;
-    const int lane = thread_index() % wave_size;
-
-    // TMA fills with zeros only past the tensor's edge, so a tile that an earlier end cuts is copied by hand.
-    if (walk.end_row < walk.source->size(rank - 2) && walk.row(step) + Tile::rows > walk.end_row) {
-      constexpr int width = vector_size<typename Tile::Element>, per_row = Tile::cols / width;
-      const auto from = walk.view(step);
-      PK_ROLLED for (int i = lane; i < Tile::rows * per_row; i += wave_size) {
-        const int row = i / per_row, col = i % per_row * width;
-        detail::Copier::start_or_zero(to.at(row, col), from.at(row, col), row < from.rows && col < from.cols);
-      }
-      detail::Copier::commit();
-      detail::Copier::wait<0>();
-      isa::fence_async_proxy();
-      sync_wave();
-      if (lane == 0) landed.arrive();
-    } else if (lane == 0) {
-      int at[rank] = {walk.col(step), walk.row(step)};
-      // The tensor map has a single entry along a broadcast dimension.
-      PK_UNROLL for (int dim = 0; dim < rank - 2; ++dim)
-        at[rank - 1 - dim] = walk.source->tensor.stride[dim] == 0 ? 0 : walk.index[dim];
-      landed.arrive_expecting(sizeof(Tile));
-      PK_UNROLL for (int col = 0; col < Tile::cols; col += Tile::panel_cols, at[0] += Tile::panel_cols)
-        isa::tma_load(to.at(0, col), &walk.source->map, at, landed);
-    }
+  template <class Job> PK_DEVICE void announce(uint32 round, bool exists, const Job& job) {
+    isa::Mbarrier& announced = job_handover_.wait_until_empty(round);
+    if (thread_index() % wave_size != 0) return;
+    const auto words = bit_cast<Words<Job>>(job);
+    notices_[round % 2].exists = exists;
+    PK_UNROLL for (int w = 0; w < words.count; ++w) notices_[round % 2].job[w] = words.word[w];
+    announced.arrive();
   }
 
   Tuple<detail::Slots<Rings>...> slots_;
   typename TeamType::Scratch scratch_;
   Tuple<detail::Handover<Rings::stages>...> handovers_;
   detail::Handover<2> job_handover_;
-  int job_[2];
+  Notice notices_[2];
 };
 
 }  // namespace pk

@@ -7,6 +7,7 @@
 #define PK_DEVICE __attribute__((device, always_inline)) inline
 #define PK_UNROLL  // left to the device's own compiler
 #define PK_ROLLED
+#define PK_HIDE(word)
 #define PK_MEMCPY __builtin_memcpy
 #define PK_GLOBAL_TABLE __attribute__((device)) constexpr
 

@@ -16,7 +16,8 @@ constexpr int shared_limit = PK_SHARED_LIMIT;  // bytes of shared memory that on
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
-template <class...> constexpr bool never = false;
+template <class T, class = void> constexpr bool is_class = false;
+template <class T> constexpr bool is_class<T, decltype(void(static_cast<int T::*>(nullptr)))> = true;
 
 namespace detail {
 template <bool, class Then, class Else> struct Choose { using type = Then; };

@@ -14,8 +14,7 @@
 // Appended to every source by the dispatcher. A kernel with a plain parameter list gets the default bounds.
 #define PK_MANIFEST(name)                                                \
   constexpr pk::detail::Bounds pk_bounds_##name(long) { return {}; }     \
-  PK_EXPORT(name, pk::detail::manifest<pk_bounds_##name(0).takes_struct>( \
-                      static_cast<decltype(name)*>(nullptr), pk_bounds_##name(0)))
+  PK_EXPORT(name, pk::detail::manifest(static_cast<decltype(name)*>(nullptr), pk_bounds_##name(0)))
 
 namespace pk {
 
@@ -61,8 +60,13 @@ constexpr Parameter parameter(Kind kind, int rank = 0, int box_rows = 0, int box
   return {kind, dtype_code<Plain<Element>>(), sizeof(Field), alignof(Field), rank, writable, box_rows, box_cols};
 }
 
+struct Group {};  // what Describe gives for a struct whose fields are described in its place
+
 template <class T> struct Describe {
-  static constexpr Parameter get() { return parameter<T, const T>(Kind::scalar); }
+  static constexpr auto get() {
+    if constexpr (is_class<T> && !is_same<T, half> && !is_same<T, bfloat16>) return Group{};
+    else return parameter<T, const T>(Kind::scalar);
+  }
 };
 template <class T> struct Describe<T*> {
   static constexpr Parameter get() { return parameter<T*, T>(Kind::pointer); }
@@ -71,11 +75,19 @@ template <class T, int Rank> struct Describe<Tensor<T, Rank>> {
   static constexpr Parameter get() { return parameter<Tensor<T, Rank>, T>(Kind::tensor, Rank); }
 };
 
+// Lists parameters with nested structs flattened. A struct's alignment falls to the records at and after its borders.
+struct Lister {
+  Manifest manifest;
+  int border;
+
+  template <class Field> constexpr void add();
+};
+
 // Initialising a struct from these records its fields' types: C++17's only reflection.
 struct AnyField {
-  Parameter* record;
+  Lister* lister;
   template <class Field> constexpr operator Field() const {
-    *record = Describe<Plain<Field>>::get();
+    lister->add<Plain<Field>>();
     return Field{};
   }
 };
@@ -89,17 +101,30 @@ template <class Struct, int N = 0> constexpr int field_count() {
   else return N;
 }
 
-template <class Struct, int... I> constexpr void describe_fields(Manifest& manifest, Indices<I...>) {
-  static_assert(sizeof...(I) <= Manifest::capacity, "a kernel takes at most 64 arguments");
-  manifest.count = sizeof...(I);
-  void(Struct{AnyField{manifest.parameters + I}...});
+template <class Struct, int... I> constexpr void add_fields(Lister& lister, Indices<I...>) {
+  lister.border = lister.border > int(alignof(Struct)) ? lister.border : int(alignof(Struct));
+  void(Struct{(void(I), AnyField{&lister})...});
+  lister.border = lister.border > int(alignof(Struct)) ? lister.border : int(alignof(Struct));
 }
 
-template <int TakesStruct, class... P> constexpr Manifest manifest(void (*)(P...), Bounds bounds) {
-  Manifest result{{0x9e4b50d1u, 0x7f6d616eu}, bounds, 0, {}};
-  if constexpr (TakesStruct != 0) (describe_fields<P>(result, CountTo<field_count<P>()>{}), ...);
-  else ((result.parameters[result.count++] = Describe<P>::get()), ...);
-  return result;
+template <class Field> constexpr void Lister::add() {
+  if constexpr (is_same<decltype(Describe<Field>::get()), Group>) {
+    add_fields<Field>(*this, CountTo<field_count<Field>()>{});
+  } else {
+    Parameter& record = manifest.parameters[manifest.count++];  // past 64 arguments, this fails to compile
+    record = Describe<Field>::get();
+    if (record.alignment < border) record.alignment = border;
+    border = 0;
+  }
+}
+
+template <class... P> constexpr Manifest manifest(void (*)(P...), Bounds bounds) {
+  static_assert(sizeof...(P) == 1 || !(is_same<decltype(Describe<P>::get()), Group> || ...),
+                "a struct must be a kernel's only parameter");
+  Lister lister{{{0x9e4b50d1u, 0x7f6d616eu}, bounds, 0, {}}, 0};
+  (lister.add<P>(), ...);
+  lister.manifest.bounds.takes_struct = (is_same<decltype(Describe<P>::get()), Group> || ...);
+  return lister.manifest;
 }
 
 }  // namespace detail

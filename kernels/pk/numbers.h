@@ -3,7 +3,7 @@
 
 namespace pk {
 
-#if defined(PK_MATRIX_ALIAS) && !defined(PK_PLATFORM_HOST)
+#if defined(PK_BORROWS_16_BIT_TYPES)
 using half = vendor_half;  // the aliased library's fragments take only its own types
 using bfloat16 = vendor_bfloat16;
 #else
@@ -25,6 +25,7 @@ struct bfloat16 {
 constexpr float log2_e = 1.44269504088896341f;
 constexpr float ln_2 = 0.693147180559945309f;
 PK_DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
+PK_DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000u); }
 PK_DEVICE float abs(float x) { return bit_cast<float>(bit_cast<uint32>(x) & 0x7fffffffu); }
 
 // e^x to about two units in the last place. exp2(x * log2_e) loses one more for each unit of |x|.
@@ -33,6 +34,19 @@ PK_DEVICE float exp(float x) {
   const float rounded = x * log2_e;
   const float lost = fma(rounded, 1.90465430e-9f, fma(rounded, -ln_2, x));  // x - rounded * ln 2
   return exp2(rounded) * (1.0f + lost);
+}
+
+// e^(a - b), with the subtraction's rounding put back.
+PK_DEVICE float exp_of_difference(float a, float b) {
+  const float gap = a - b, moved = gap - a, lost = (a - (gap - moved)) - (b + moved), power = exp(gap);
+  return power > 0.0f ? fma(power, lost, power) : power;
+}
+
+// To about three units in the last place.
+PK_DEVICE float tanh(float x) {
+  const float square = x * x, far = 1.0f - 2.0f * reciprocal(exp2(abs(x) * (2.0f * log2_e)) + 1.0f);
+  const float series = fma(fma(fma(fma(-0.00528460684f, square, 0.0202770753f), square, -0.0536396579f), square, 0.133304991f), square, -0.333332641f);
+  return square < 0.5f ? fma(x * square, series, x) : x < 0.0f ? -far : far;  // near zero, `far` cancels
 }
 
 // Rounds to nearest even.

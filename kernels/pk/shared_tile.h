@@ -29,6 +29,21 @@ template <class T, int Rows, int Cols, int PanelBytes, bool Swizzled> struct ali
 template <class T, int Rows, int Cols>
 using SwizzledTile = PanelTile<T, Rows, Cols, power_of_two_in(Cols * int(sizeof(T)), 128), true>;
 
+// Stands in for a shared tile. Past the view's edge it repeats what lies inside, so the other factor must be zero there.
+template <class ViewType, int Rows, int Cols> struct UnstagedTile {
+  using Element = float;
+  static constexpr int rows = Rows, cols = Cols;
+  static constexpr bool is_transposed = false;
+
+  ViewType view;
+  int first_col;
+
+  PK_DEVICE const float* at(int row, int col) const {
+    return view.at(min(row, view.rows - 1), first_col + col < view.cols ? first_col + col : col % vector_size<float>);
+  }
+  PK_DEVICE const UnstagedTile& stored() const { return *this; }
+};
+
 template <class Tile> struct Transposed {
   using Element = typename Tile::Element;
   static constexpr int rows = Tile::cols, cols = Tile::rows;
@@ -46,6 +61,30 @@ template <class Tile> struct Transposed {
 template <class T, int Rows, int Cols>
 using SharedTile = Select<Atom::reads_swizzled<T>, detail::SwizzledTile<T, Rows, Cols>,
                           detail::PanelTile<T, Rows, Cols, Atom::depth<T> * int(sizeof(T)), false>>;
+
+// A few plain rows, for values that go with a tile's columns. Rings can load them; products cannot read them.
+template <class T, int Rows, int Cols> struct alignas(128) SharedRows {
+  static_assert(Rows < 8 && Cols % 16 == 0 && Cols <= 256, "at most 7 rows, of a multiple of 16 columns up to 256");
+  using Element = T;
+  static constexpr int rows = Rows, cols = Cols, panel_cols = Cols;
+
+  T data[Rows * Cols];
+
+  PK_DEVICE T* at(int row, int col) { return data + row * Cols + col; }
+  PK_DEVICE const T* at(int row, int col) const { return data + row * Cols + col; }
+};
+
+// Slice number `n` of a tile that is cut into slices of Width columns.
+template <int Width, class T, int Rows, int Cols, int PanelBytes, bool Swizzled>
+PK_DEVICE const auto& slice(const detail::PanelTile<T, Rows, Cols, PanelBytes, Swizzled>& tile, int n) {
+  static_assert(Width * sizeof(T) % PanelBytes == 0, "a slice is a multiple of 128 bytes wide, or the whole tile");
+  return reinterpret_cast<const detail::PanelTile<T, Rows, Width, PanelBytes, Swizzled>*>(&tile)[Width == Cols ? 0 : n];
+}
+
+template <int Width, class ViewType, int Rows, int Cols>
+PK_DEVICE detail::UnstagedTile<ViewType, Rows, Width> slice(const detail::UnstagedTile<ViewType, Rows, Cols>& tile, int n) {
+  return {tile.view, tile.first_col + n * Width};
+}
 
 // The same bytes read the other way round, as an operand of a product.
 template <class Tile> PK_DEVICE detail::Transposed<Tile> transposed(const Tile& tile) { return {tile}; }

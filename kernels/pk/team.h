@@ -3,6 +3,11 @@
 
 namespace pk {
 
+// Shared memory through which each wave rearranges its registers.
+template <int Waves> struct alignas(1024) TeamScratch {
+  uint8 bytes[Waves][16 * 128];
+};
+
 template <int WaveRows, int WaveCols = 1> class Team {
   using Engine = Multiplier<WaveRows, WaveCols>;
 
@@ -10,6 +15,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
     static_assert(Size % (16 * Waves) == 0, "each wave takes a multiple of 16 rows and columns");
     static constexpr int blocks = Size / (16 * Waves);
   };
+  template <class Acc> static constexpr int floats_per_wave = Acc::row_blocks * Acc::col_blocks * 256;
 
  public:
   static constexpr int waves = WaveRows * WaveCols, threads = waves * wave_size;
@@ -17,21 +23,30 @@ template <int WaveRows, int WaveCols = 1> class Team {
   // Whether a product goes on after mma() returns, so that other work can overlap it.
   static constexpr bool asynchronous = Engine::asynchronous;
 
-  // Shared memory through which each wave rearranges its registers.
-  struct alignas(1024) Scratch {
-    uint8 bytes[waves][16 * 128];
-  };
-
+  using Scratch = TeamScratch<waves>;
   template <class T, int Rows, int Cols>
   using Tile = RegisterTile<T, Share<Rows, WaveRows>::blocks, Share<Cols, WaveCols>::blocks>;
   template <class T, int Rows, int Cols>
   using Operand = OperandTile<T, typename Engine::template Piece<T>, Share<Rows, WaveRows>::blocks, Cols / 16>;
   template <int Rows> using PerRow = RowVector<Share<Rows, WaveRows>::blocks>;
 
+  // Shared memory for add_to_sum(), where the lowering needs any.
+  template <class Acc> using Outbox = typename Engine::template Outbox<waves, floats_per_wave<Acc>>;
+
   // A block may hold several teams, each with its own scratch.
   PK_DEVICE explicit Team(Scratch& scratch)
       : wave_(wave_index() % waves), lane_(thread_index() % wave_size), scratch_(scratch.bytes[wave_]),
         engine_(Atom(lane_, scratch_), wave_) {}
+
+  // The same waves in another grid.
+  template <class Other> PK_DEVICE Other regrouped() const {
+    Other other(*reinterpret_cast<Scratch*>(scratch_ - wave_ * sizeof(Scratch::bytes[0])));
+    other.allow_tf32(engine_.float_terms < 3);
+    return other;
+  }
+
+  // Lets float products be no more exact than TF32's, which halves their cost. Give it a constant.
+  PK_DEVICE void allow_tf32(bool allowed) { engine_.float_terms = allowed ? 2 : 3; }
 
   // ---- Products. `a` is a shared tile or an Operand, `b` a shared tile; shared ones may be transposed().
 
@@ -64,7 +79,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
   }
 
   // Calls f(element&, other's element, Position).
-  template <class Acc, class Other, class F> PK_DEVICE void for_each(Acc& tile, const Other& other, F f) const {
+  template <class Acc, class Other, class F> PK_DEVICE void for_each(Acc& tile, Other& other, F f) const {
     static_assert(Acc::row_blocks == Other::row_blocks && Acc::col_blocks == Other::col_blocks, "shapes differ");
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
       PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
@@ -113,7 +128,8 @@ template <int WaveRows, int WaveCols = 1> class Team {
   }
 
   // Writes f(element, Position) to global memory, by way of the scratch so that whole lines go out.
-  template <class T, class Acc, class F> PK_DEVICE void write(const View<T>& to, const Acc& tile, F f) const {
+  template <class ViewType, class Acc, class F> PK_DEVICE void write(const ViewType& to, const Acc& tile, F f) const {
+    using T = Plain<decltype(*to.at(0, 0))>;
     constexpr int span = power_of_two_in(Acc::col_blocks, 8 / int(sizeof(T)));
     auto& staged = *reinterpret_cast<detail::SwizzledTile<T, 16, 16 * span>*>(scratch_);
     const Placement place = placement<Acc>();
@@ -128,8 +144,27 @@ template <int WaveRows, int WaveCols = 1> class Team {
       }
   }
 
-  template <class T, class Acc> PK_DEVICE void write(const View<T>& to, const Acc& tile) const {
+  template <class ViewType, class Acc> PK_DEVICE void write(const ViewType& to, const Acc& tile) const {
     write(to, tile, [](auto x, Position) { return x; });
+  }
+
+  // Adds a float tile atomically to as many floats of global memory, which keep it in the order that is fastest for
+  // that. The same kind of team can read_sum() it in a later kernel. Call finish_adding() before the job ends.
+  template <class Acc> PK_DEVICE void add_to_sum(float* sum, const Acc& tile, Outbox<Acc>& outbox) const {
+    engine_.add(sum + wave_ * floats_per_wave<Acc>, tile, outbox.of_wave(wave_), lane_);
+  }
+  template <class Acc> PK_DEVICE void add_to_sum(float* sum, const Acc& tile) const {
+    engine_.add(sum + wave_ * floats_per_wave<Acc>, tile, nullptr, lane_);
+  }
+
+  PK_DEVICE void finish_adding() const { engine_.finish_adding(); }
+
+  template <class Acc> PK_DEVICE void read_sum(Acc& tile, const float* sum) const {
+    constexpr int width = Engine::add_width;
+    detail::for_each_group<width>(tile, lane_, [&](float* x, int at) {
+      const auto group = load_vector<width>(sum + wave_ * floats_per_wave<Acc> + at);
+      PK_UNROLL for (int e = 0; e < width; ++e) x[e] = group[e];
+    });
   }
 
   // A barrier for a team that is a single wave or has its block (or pipeline) to itself.
@@ -172,8 +207,9 @@ template <int WaveRows, int WaveCols = 1> class Team {
     }
   }
 
-  template <class T, class Staged>
-  PK_DEVICE void copy_out(const View<T>& to, const Staged& staged, bool vectorised) const {
+  template <class ViewType, class Staged>
+  PK_DEVICE void copy_out(const ViewType& to, const Staged& staged, bool vectorised) const {
+    using T = typename Staged::Element;
     constexpr int per_row = Staged::cols / vector_size<T>;
     if (vectorised) {
       PK_UNROLL for (int first = 0; first < 16; first += wave_size / per_row) {

@@ -18,6 +18,19 @@ template <class T> struct View {
   }
 };
 
+// The same for rows that lie anywhere: row_at(row) gives each one's address.
+template <class RowAt> struct GatheredView {
+  RowAt row_at;
+  int first_row, first_col, rows, cols;
+  bool vectorised;
+
+  PK_DEVICE auto* at(int row, int col) const { return row_at(first_row + row) + first_col + col; }
+  PK_DEVICE GatheredView from(int row, int col) const {
+    return {row_at, first_row + row, first_col + col, rows - row, cols - col, vectorised};
+  }
+  PK_DEVICE bool is_vectorised() const { return vectorised; }
+};
+
 // Filled in from a torch tensor of that dtype and rank. None gives null data and zero sizes.
 template <class T, int Rank> struct Tensor {
   T* data;

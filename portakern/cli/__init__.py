@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from portakern.cli import bench, compile, demo, probe
+from portakern.cli import bench, compile, demo, matrix, probe
 from portakern.cli.common import reporting_errors
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command("demo")(reporting_errors(demo.command))
 app.command("probe")(reporting_errors(probe.command))
 app.command("compile")(reporting_errors(compile.command))
+app.command("matrix")(reporting_errors(matrix.command))
 app.command("bench")(reporting_errors(bench.command))
 
 

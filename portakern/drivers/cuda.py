@@ -107,6 +107,7 @@ class CudaDevice(Gpu):
         types = api.CUtensorMapDataType
         unsigned = {1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16}
         rank = len(layout.sizes)
+        swizzle = "NONE" if layout.box_rows % 8 else f"{layout.box_cols * layout.element_bytes}B"  # of 8 rows at a time
         box = (layout.box_cols, layout.box_rows, 1, 1, 1)[:rank]
         with self.current():
             encoded = api.cuTensorMapEncodeTiled(
@@ -118,7 +119,7 @@ class CudaDevice(Gpu):
                 [api.cuuint32_t(side) for side in box],
                 [api.cuuint32_t(1)] * rank,
                 api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{layout.box_cols * layout.element_bytes}B"),
+                getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
                 api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

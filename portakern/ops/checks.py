@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from portakern import arrays
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INDICES = (torch.int32, torch.int64)
 LONGEST = 2**30  # of one dimension: kernels count along it in 32 bits, with room for a last tile
 
 
@@ -19,6 +26,51 @@ def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype]) -> None:
     if value.dtype not in dtypes:
         cast = f"; cast it with {name}.float()" if value.dtype == torch.float64 and torch.float32 in dtypes else ""
         raise TypeError(f"{name} must have dtype {_either(dtypes)}, got {value.dtype}{cast}")
+
+
+def tensors_or_arrays(values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if not isinstance(value, torch.Tensor) and not arrays.is_array(value):
+            tensor(name, value, ())
+
+
+def number(name: str, value: Any, least: float, most: float) -> float:
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not (least <= value <= most and -math.inf < value < math.inf):
+        raise ValueError(f"{name} must be a finite number from {least} to {most}, got {value}")
+    return float(value)
+
+
+def broadcasts(name: str, value: torch.Tensor, shape: Sequence[int], meaning: str) -> None:
+    pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+    if value.dim() > len(shape) or any(size != 1 and size != wanted for size, wanted in pairs):
+        raise ValueError(f"{name} must broadcast to {meaning}={list(shape)}, got shape {list(value.shape)}")
+
+
+def constant(name: str, value: torch.Tensor | None, advice: str) -> None:
+    if value is not None and value.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(f"{name} gets no gradient, but requires one: {advice}")
+
+
+@functools.cache
+def reads_indices() -> bool:
+    """Whether index tensors are read back from the device and checked, which waits for it."""
+    return os.environ.get("PORTAKERN_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def values_within(name: str, values: torch.Tensor, least: int, most: int | torch.Tensor) -> None:
+    wrong = (values < least) | (values > most)
+    if wrong.any():
+        at = tuple(wrong.nonzero()[0].tolist())
+        bound = most if isinstance(most, int) else most[at].item()
+        raise ValueError(f"{name}{list(at)} must be from {least} to {bound}, got {values[at].item()}")
+
+
+def offsets(name: str, values: torch.Tensor, rows: int) -> None:
+    values_within(name, values, 0, rows)
+    if (values.diff() < 0).any():
+        raise ValueError(f"{name} must not fall, but does after entry {(values.diff() < 0).nonzero()[0].item()}")
 
 
 def dtype(name: str, value: Any, dtypes: Sequence[torch.dtype]) -> None:

@@ -53,9 +53,8 @@ class Tiles:
     stages: int
     resident: int = 1
 
-    @property
     def shared_bytes(self) -> int:
-        return plans.pipeline_bytes(self.stages * (self.rows + self.cols) * self.depth, self.wave_rows * self.wave_cols)
+        return self.stages * (self.rows + self.cols) * self.depth + plans.scratch_bytes(self.wave_rows * self.wave_cols)
 
 
 def _tilings(target: Target, fills_device: bool) -> Iterator[Tiles]:
@@ -74,7 +73,7 @@ def _tilings(target: Target, fills_device: bool) -> Iterator[Tiles]:
 
 def choose_tiles(target: Target, fills_device: bool = True) -> Tiles:
     """`fills_device` says that even the widest tile leaves no multiprocessor idle."""
-    return plans.first_that_fits(_tilings(target, fills_device), target)
+    return plans.first_that_fits(_tilings(target, fills_device), Tiles.shared_bytes, target)
 
 
 def kernel(tiles: Tiles, output: torch.dtype) -> Kernel:

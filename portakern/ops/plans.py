@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,9 @@ from portakern.targets import KIB, Target
 
 Plan = Callable[..., Any]
 
+_Tiling = TypeVar("_Tiling")
+
+ALIGNMENT_BYTES = KIB  # of a shared tile
 _MOST_PLANS = 4096  # a server sees ever new lengths
 
 
@@ -29,12 +32,15 @@ class Plans(dict[Hashable, Plan]):
 
 @functools.cache
 def kernel(name: str, **defines: Hashable) -> Kernel:
-    """The kernel of that name in kernels/<name>.cpp."""
-    return Kernel(sources.kernel_source(name), name, {macro.upper(): value for macro, value in defines.items()})
+    """The kernel in kernels/<name>.cpp, which is called after its path."""
+    macros = {macro.upper(): value for macro, value in defines.items()}
+    return Kernel(sources.kernel_source(name), name.replace("/", "_"), macros)
 
 
-def layout_of(tensor: torch.Tensor) -> Hashable:
+def layout_of(tensor: torch.Tensor | None) -> Hashable:
     """All that a plan may assume of a tensor."""
+    if tensor is None:
+        return None
     return tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % arguments.VECTOR_BYTES
 
 
@@ -51,6 +57,24 @@ def as_source(tensor: torch.Tensor) -> torch.Tensor:
     return padded
 
 
+class Sources:
+    """Tensors that rings load through a view. Called with others laid out as these were, it gives what to launch with."""
+
+    def __init__(self, view: Callable[[torch.Tensor], torch.Tensor], *tensors: torch.Tensor) -> None:
+        self._view = view
+        self._copies = not all(arguments.is_source(view(tensor)) for tensor in tensors)
+
+    def viewed(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        return [as_source(self._view(tensor)) for tensor in tensors]
+
+    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self.viewed(*tensors) if self._copies else tensors
+
+
+def present(*tensors: torch.Tensor | None) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
 def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
 
@@ -63,21 +87,14 @@ def power_of_two_from(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def pipeline_bytes(ring_bytes: int, waves: int) -> int:
-    """A bound on sizeof(pk::Pipeline): the rings, each wave's scratch, and the barriers."""
-    return ring_bytes + waves * 2 * KIB + KIB
+def scratch_bytes(waves: int) -> int:
+    """What a pk::Pipeline holds beside its rings."""
+    return waves * 2 * KIB
 
 
-class Tiling(Protocol):
-    @property
-    def shared_bytes(self) -> int: ...
-
-
-_Tiling = TypeVar("_Tiling", bound=Tiling)
-
-
-def first_that_fits(tilings: Iterable[_Tiling], target: Target) -> _Tiling:
+def first_that_fits(tilings: Iterable[_Tiling], shared_bytes: Callable[[_Tiling], int], target: Target) -> _Tiling:
+    barriers = ALIGNMENT_BYTES if target.persistent_blocks else 0
     for tiling in tilings:
-        if tiling.shared_bytes <= target.shared_limit:
+        if shared_bytes(tiling) + barriers <= target.shared_limit:
             return tiling
-    raise ValueError(f"no tile for this problem fits in {target.shared_limit} bytes of shared memory")
+    raise NotImplementedError(f"no tile for this problem fits in {target.shared_limit} bytes of shared memory")

@@ -3,24 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import _C
 
+from portakern import settings
+
 _library = torch.library.Library("portakern", "DEF")
 
 
-def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def register(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    differentiate: Callable[..., Any] | None = None,
+) -> Any:
     """Defines torch.ops.portakern.<name>. `fake` must give results with the strides of `run`'s."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"portakern::{name}", fake, lib=_library)
 
-    def no_backward(context: Any, *gradients: Any) -> NoReturn:
-        raise NotImplementedError(f"the backward pass of {name} is not implemented")
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.settings = settings.current().settings
+        if save:
+            save(ctx, inputs, output)
 
-    torch.library.register_autograd(f"portakern::{name}", no_backward, lib=_library)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if differentiate is None:
+            raise NotImplementedError(f"the gradient of {name} is not implemented")
+        with settings.override(**vars(ctx.settings)):  # this may be another thread, or after the `with` block
+            return differentiate(ctx, *gradients)
+
+    torch.library.register_autograd(f"portakern::{name}", backward, setup_context=setup_context, lib=_library)
     return getattr(torch.ops.portakern, name).default
 
 
@@ -45,3 +61,9 @@ def is_direct(*tensors: Any) -> bool:
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) else None
+
+
+def autocast(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Casts factors as torch does for its own products."""
+    lower = autocast_dtype(tensors[0])
+    return tuple(x.to(lower) if lower and x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors)

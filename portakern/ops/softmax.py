@@ -79,13 +79,14 @@ def _plan(x: torch.Tensor, dim: int, dtype: torch.dtype | None) -> plans.Plan:
     rows = x.numel() // width
     contiguous = width == 1 or rows_in.stride(-1) == rows_out.stride(-1) == 1
     vectors = plans.ceil_div(width * x.itemsize, VECTOR_BYTES)
-    lanes = min(plans.power_of_two_from(plans.ceil_div(vectors, _VECTORS)), _MOST_THREADS)
+    most = min(_MOST_THREADS, site.device.most_threads)
+    lanes = min(plans.power_of_two_from(plans.ceil_div(vectors, _VECTORS)), most)
     if not contiguous:  # neighbouring lanes had better take neighbouring rows, if there are rows enough
         lanes = min(lanes, plans.power_of_two_from(site.device.multiprocessors * _MOST_THREADS // rows))
     # A row that starts off a vector's border spans one more vector, which should not cost a second batch.
     elif width * x.itemsize % VECTOR_BYTES and vectors == lanes * _VECTORS:
-        lanes = min(2 * lanes, _MOST_THREADS)
-    threads = max(lanes, _USUAL_THREADS)
+        lanes = min(2 * lanes, most)
+    threads = max(lanes, min(_USUAL_THREADS, most))
     launch = kernel(x.dtype, output, rows_in.dim(), contiguous).prepare(
         rows_in, rows_out, rows, lanes.bit_length() - 1, grid=plans.ceil_div(rows * lanes, threads), block=threads
     )

@@ -3,9 +3,18 @@
 They work in their inputs' dtype. Given float64 they are the truth, and given the real dtype they are the baseline.
 """
 
-from portakern.reference.attention import attention
+from portakern.reference.attention import attention, merge_attention, scaled_dot_product_attention
 from portakern.reference.int8 import int8_matmul
 from portakern.reference.inverse import chunked_inverse
+from portakern.reference.rope import rope
 from portakern.reference.softmax import softmax
 
-__all__ = ["attention", "chunked_inverse", "int8_matmul", "softmax"]
+__all__ = [
+    "attention",
+    "chunked_inverse",
+    "int8_matmul",
+    "merge_attention",
+    "rope",
+    "scaled_dot_product_attention",
+    "softmax",
+]

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from portakern import arrays
-from portakern.ops import checks
+from portakern.ops.attention.api import draw_seed
+from portakern.ops.attention.options import UNBOUNDED, Options, parse
+from portakern.ops.attention.sdpa import in_torch_layout
+from portakern.reference.dropout import kept
 
 
 @arrays.accepted
@@ -32,16 +36,89 @@ def attention(
     block_table: Any = None,
     return_lse: bool = False,
 ) -> Any:
-    later = (window, mask, softcap or None, sinks, alibi_slopes, dropout_p or None, cu_seqlens_q, kv_lens, block_table)
-    checks.not_implemented("attention", options=any(option is not None for option in later))
-    (_, queries, heads, head_size), keys = q.shape, k.shape[1]
-    k, v = (x.repeat_interleave(heads // max(k.shape[2], 1), dim=2) for x in (k, v))
-    scores = torch.einsum("bihd,bjhd->bhij", q, k) * (head_size**-0.5 if scale is None else scale)
-    if causal:
-        position = torch.arange(queries, device=q.device) + (0 if causal == "top_left" else keys - queries)
-        scores = scores.masked_fill(torch.arange(keys, device=q.device) > position[:, None], -torch.inf)
+    options = parse(causal, scale, window, softcap, dropout_p)
+    seed = draw_seed(q.device) if dropout_p else None
+    working = torch.promote_types(q.dtype, torch.float32)
+    out = q.new_zeros((*q.shape[:-1], v.shape[-1]))
+    # Rows that belong to no sequence see no key.
+    lse = (
+        q.new_full(q.shape[:-1], -torch.inf, dtype=working)
+        if sinks is None
+        else sinks.to(working).expand(q.shape[:-1]).clone()
+    )
+    sequences = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
 
+    for n in range(sequences):
+        rows, key_rows = (n if cu is None else slice(*cu[n : n + 2].tolist()) for cu in (cu_seqlens_q, cu_seqlens_k))
+        count = None if kv_lens is None else max(int(kv_lens[n]), 0)
+        if block_table is None:
+            keys, values = k[key_rows][:count], v[key_rows][:count]
+        else:
+            keys, values = (cache[block_table[n].clamp(0, len(cache) - 1)].flatten(0, 1)[:count] for cache in (k, v))
+        shape = (q.shape[-2], len(q[rows]), len(keys))
+        own_mask = (
+            None
+            if mask is None
+            else mask[(None,) * (4 - mask.dim())].expand(sequences, -1, -1, -1)[n, ..., : len(keys)]
+        )
+        slopes = None if alibi_slopes is None else alibi_slopes.expand(sequences, -1)[n]
+        survivors = None if seed is None else kept(seed, n, shape, dropout_p)
+        out[rows], lse[rows] = _one_sequence(q[rows], keys, values, options, own_mask, sinks, slopes, survivors)
+    return (out, lse.mT) if return_lse else out
+
+
+def _one_sequence(q: Any, k: Any, v: Any, options: Options, mask: Any, sinks: Any, slopes: Any, survivors: Any) -> Any:
+    (queries, heads, head_size), keys = q.shape, len(k)
+    k, v = (x.repeat_interleave(heads // max(k.shape[1], 1), dim=1) for x in (k, v))
+    scores = torch.einsum("ihd,jhd->hij", q, k) * (head_size**-0.5 if options.scale is None else options.scale)
+    if options.softcap:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+
+    positions = torch.arange(queries, device=q.device) + (0 if options.top_left else keys - queries)
+    ahead = torch.arange(keys, device=q.device) - positions[:, None]
+    if slopes is not None:
+        scores = scores - (slopes[:, None, None] * ahead.abs()).to(q.dtype)
+    if mask is not None:
+        scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(q.dtype)
+    for bound, distance in ((options.left, -ahead), (options.right, ahead)):
+        if bound != UNBOUNDED:
+            scores = scores.masked_fill(distance > bound, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(q.dtype)[:, None, None].expand(-1, queries, 1)], -1)
+
+    weights, lse = softmax_and_lse(scores)
+    weights = weights[..., :keys]
+    if survivors is not None:
+        weights = weights * survivors / (1 - options.dropout_p or 1)
+    return torch.einsum("hij,jhd->ihd", weights, v), lse.T
+
+
+def softmax_and_lse(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A row that is all -inf gives zeros, and zero gradients."""
     sees_nothing = (scores == -torch.inf).all(-1, keepdim=True)
-    out = torch.einsum("bhij,bjhd->bihd", scores.softmax(-1).masked_fill(sees_nothing, 0), v)
-    lse = scores.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1)
-    return (out, lse) if return_lse else out
+    scores = scores.masked_fill(sees_nothing, 0)
+    wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    top = wide.detach().amax(-1, keepdim=True) if wide.shape[-1] else 0  # logsumexp's own gradient fails at huge scores
+    lse = (wide - top).logsumexp(-1, keepdim=True) + top
+    return scores.softmax(-1).masked_fill(sees_nothing, 0), lse.masked_fill(sees_nothing, -torch.inf)[..., 0]
+
+
+@arrays.accepted
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    return in_torch_layout(attention, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+@arrays.accepted
+def merge_attention(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]:
+    weights, lse = softmax_and_lse(torch.stack(list(lses), -1))
+    weights = weights.transpose(-2, -3)[..., None, :].to(outs[0].dtype)
+    return (torch.stack(list(outs), -1).where(weights != 0, 0) * weights).sum(-1), lse

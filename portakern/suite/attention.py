@@ -7,23 +7,15 @@ from typing import Any
 
 import torch
 
-from portakern.ops.attention import attention
+from portakern.ops.attention import attention, scaled_dot_product_attention
 from portakern.suite.accuracy import Mismatch, require_equal
+from portakern.suite.attention_inputs import BF16, FP16, FP32, dense, problem
 from portakern.suite.case import Cases, Scale, Trial
 
-BF16, FP16 = torch.bfloat16, torch.float16
 
-
-def inputs(
-    trial: Trial, dtype: torch.dtype = BF16, B: int = 1, Tq: int = 70, Tk: int = 0, H: int = 1, Hkv: int = 0,
-    D: int = 128, Dv: int = 0,
-) -> list[torch.Tensor]:  # fmt: skip
-    shapes = ((B, Tq, H, D), (B, Tk or Tq, Hkv or H, D), (B, Tk or Tq, Hkv or H, Dv or D))
-    return [trial.normal(*shape, dtype=dtype) for shape in shapes]
-
-
-def random(trial: Trial, causal: bool | str = False, scale: float | None = None, **shape: Any) -> None:
-    trial.compare(attention, *inputs(trial, **shape), causal=causal, scale=scale, return_lse=True)
+def random(trial: Trial, **description: Any) -> None:
+    tensors, options = problem(trial, **description)
+    trial.compare(attention, *tensors, **options, return_lse=True)
 
 
 def alignment(trial: Trial) -> None:
@@ -34,15 +26,51 @@ def alignment(trial: Trial) -> None:
         require_equal(attention(q, k, v, causal=causal)[0, 0, 0, :5] > 0, trial.tensor(seen, torch.bool))
 
 
+def torch_alignment(trial: Trial) -> None:
+    q, k, v = (x.transpose(1, 2) for x in dense(trial, Tq=2, Tk=5))
+    require_equal(trial.compare(scaled_dot_product_attention, q, k, v, is_causal=True)[:, :, 0], v[:, :, 0])
+
+
+def leading_keys_hidden(trial: Trial) -> None:
+    """One query sees every key, so that the others' hidden tiles are not skipped."""
+    mask = torch.arange(400, device=trial.device).expand(20, -1) >= 300
+    mask[3] = True
+    trial.compare(attention, *dense(trial, Tq=20, Tk=400), mask=mask, return_lse=True)
+
+
+def wrong_indices(trial: Trial) -> None:
+    """Lengths are clamped, a bad page spoils its own sequence alone, and offsets never lead outside."""
+    (q, k, v), options = problem(trial, Tq=1, H=4, Hkv=1, kv_lens=(40, 40, 40), page=16, index=torch.int64)
+    expected = attention(q, k, v, **options)
+    options["block_table"][0, 1], options["block_table"][2, 0], expected[::2] = 2**32, -1, torch.nan
+    require_equal(attention(q, k, v, **options), expected)
+
+    q, k, v = dense(trial, B=2, Tq=3, Tk=40)
+    wild, clamped = (trial.tensor(lengths, torch.int32) for lengths in ([-5, 2**31 - 1], [0, 40]))
+    require_equal(attention(q, k, v, kv_lens=wild), trial.compare(attention, q, k, v, kv_lens=clamped))
+    offsets = trial.tensor([0, 2**31 - 1, -7, 2, 1], torch.int32)
+    attention(q[0], k[0], v[0], cu_seqlens_q=offsets, cu_seqlens_k=offsets.flip(0))
+    trial.check_guards()
+
+
+def freed_pages(trial: Trial) -> None:
+    """Pages wholly before the window are unused."""
+    (q, k, v), options = problem(trial, Tq=1, H=4, Hkv=1, kv_lens=(200,), page=16, window=(50, 0))
+    expected = trial.compare(attention, q, k, v, **options)
+    v[options["block_table"][0, :9]] = torch.nan
+    options["block_table"][0, :4] = -1
+    require_equal(attention(q, k, v, **options), expected)
+
+
 def queries_that_see_nothing(trial: Trial) -> None:
-    out, lse = trial.compare(attention, *inputs(trial, Tq=5, Tk=2), causal=True, return_lse=True)
+    out, lse = trial.compare(attention, *dense(trial, Tq=5, Tk=2), causal=True, return_lse=True)
     if out[:, :3].any() or (lse[..., :3] != -torch.inf).any():
         raise Mismatch("a query that sees no key must give zeros and an lse of -inf")
 
 
 def very_low_scores(trial: Trial, level: float) -> None:
     """All scores carry one huge offset, which must cancel exactly."""
-    q, k, v = inputs(trial, Tq=20, Tk=150)
+    q, k, v = dense(trial, Tq=20, Tk=150)
     q[..., 0], k[..., 0] = level**0.5, -(level**0.5)
     q[..., 1:] = 0
     out = attention(q, k, v, scale=1.0)
@@ -51,7 +79,7 @@ def very_low_scores(trial: Trial, level: float) -> None:
 
 
 def peaked_scores(trial: Trial) -> None:
-    q, k, v = inputs(trial, Tq=40, Tk=300)
+    q, k, v = dense(trial, Tq=40, Tk=300)
     trial.compare(attention, q * 8, k * 8, v, return_lse=True)
 
 
@@ -78,14 +106,14 @@ def empty(trial: Trial) -> None:
 
 def repeatable(trial: Trial, **shape: Any) -> None:
     """A race shows as bits that change."""
-    q, k, v = inputs(trial, **shape)
+    q, k, v = dense(trial, **shape)
     first = attention(q, k, v, causal=True)
     for _ in range(20):
         require_equal(attention(q, k, v, causal=True), first)
 
 
 def beyond_32_bits(trial: Trial) -> None:
-    q, k, v = inputs(trial, Tq=256, H=8, Hkv=1)
+    q, k, v = dense(trial, Tq=256, H=8, Hkv=1)
     many = q.expand(2**31 // q.numel() + 1, -1, -1, -1).contiguous()
     out = attention(many, k.expand(len(many), -1, -1, -1), v.expand(len(many), -1, -1, -1))
     require_equal(out[-1:], trial.compare(attention, q, k, v))
@@ -112,6 +140,24 @@ CASES.add(peaked_scores)
 for _kind in ("fused", "heads_first", "offset", "strided", "broadcast"):
     CASES.add(views, kind=_kind)
 CASES.add(empty)
+CASES.add(torch_alignment)
+CASES.add(leading_keys_hidden)
+CASES.add(wrong_indices)
+CASES.add(freed_pages)
+CASES.add(random, D=512, Tq=20, Tk=50)
+CASES.add(random, Scale.FULL, dtype=FP32, D=512, Dv=300, Tq=20, Tk=50)
+
+# Decode and short steps: heads share a tile, and keys are split.
+CASES.add(random, Tq=1, Tk=2100, H=4, Hkv=1)
+CASES.add(random, Tq=5, Tk=2100, H=3, Hkv=1, causal=True, sinks=True, alibi=True, kv_lens=(1700,), dtype=FP16, D=64)
+CASES.add(random, Tq=2, Tk=2100, H=2, Hkv=1, mask="float:HQK", D=64)
+CASES.add(random, Tq=1, H=4, Hkv=1, kv_lens=(0, 1, 300, 128), page=16, index=torch.int64)
+CASES.add(random, Tq=3, H=4, Hkv=2, kv_lens=(2000,), page=48, causal=True, window=(1500, 0), D=64)
+CASES.add(random, packed=(1, 150, 0, 1), H=2, Hkv=1, kv_lens=(270, 200, 9, 17), page=256, causal=True)
+CASES.add(random, Scale.FULL, packed=(200, 150), H=2, kv_lens=(270, 150), page=32, causal=True, dtype=FP32, D=40)
+for _page in (0, 16, 256):
+    CASES.add(random, Scale.GPU, Tq=1, Tk=9000, H=32, Hkv=8, kv_lens=(9000, 3, 4097), page=_page)
+    CASES.add(random, Scale.GPU, Tq=4, Tk=700, H=28, Hkv=4, kv_lens=tuple(range(4, 700, 9)), page=_page, causal=True)
 
 for _dtype, _size, _causal in itertools.product((FP16, BF16), (64, 128), (False, True)):
     CASES.add(random, Scale.FULL, dtype=_dtype, D=_size, Tq=1023, causal=_causal)

@@ -7,11 +7,12 @@ import functools
 import math
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from portakern import errors, reference, settings
 from portakern.suite import accuracy
@@ -62,14 +63,39 @@ class Trial:
         """Holds the op to the accuracy rule, checks that its inputs survive, and returns its result."""
         twin = getattr(reference, op.__name__)
         before = [(value, value.clone()) for value in args if isinstance(value, torch.Tensor)]
-        ours = op(*args, **options)
+        ours = self._seeded(op, args, options)
         for value, copy in before:
             accuracy.require_equal(value, copy)
-        truth = twin(*map(widened, args), **{name: widened(value) for name, value in options.items()})
-        for result, exact, baseline in zip(*map(_as_tuple, (ours, truth, twin(*args, **options))), strict=True):
+        results = (ours, self._seeded(twin, *widened((args, options))), self._seeded(twin, args, options))
+        for result, exact, baseline in zip(*map(_as_tuple, results), strict=True):
             self.within(accuracy.error_share(result, exact, baseline, factor))
             self.largest_error = max(self.largest_error, accuracy.largest_error(result, exact))
         return ours
+
+    def compare_gradients(
+        self, op: Callable[..., Any], *args: Any, wrt: Sequence[str] = (), factor: float = 3, **options: Any
+    ) -> tuple[torch.Tensor, ...]:
+        """The same for the gradients of the float tensors in `args` and of the options in `wrt`, which it returns."""
+        twin = getattr(reference, op.__name__)
+        upstream = [self.normal(*x.shape, dtype=x.dtype) for x in _as_tuple(self.compare(op, *args, **options))]
+
+        def gradients(function: Callable[..., Any], args: Any, options: Any, upstream: Any) -> tuple[torch.Tensor, ...]:
+            args, learnt = tree_map(_as_leaf, (args, {name: options[name] for name in wrt}))
+            leaves = [x for x in tree_leaves((args, learnt)) if isinstance(x, torch.Tensor) and x.requires_grad]
+            results = _as_tuple(self._seeded(function, args, {**options, **learnt}))
+            return torch.autograd.grad(results, leaves, upstream, materialize_grads=True)
+
+        given = (args, options, upstream)
+        ours, truth, baseline = gradients(op, *given), gradients(twin, *widened(given)), gradients(twin, *given)
+        for n, results in enumerate(zip(ours, truth, baseline, strict=True)):
+            self.within(accuracy.error_share(*results, factor), f"gradient {n}'s error")
+        return ours
+
+    def _seeded(self, function: Callable[..., Any], args: Any, options: Any) -> Any:
+        """Every call draws the same random numbers."""
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(0)
+            return function(*args, **options)
 
     def forget_tensors(self) -> None:
         self._guarded.clear()
@@ -83,10 +109,16 @@ class Trial:
 
 
 def widened(value: Any) -> Any:
-    """A float tensor or dtype as float64."""
-    if isinstance(value, torch.dtype):
-        return torch.float64
-    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+    """With every float tensor and dtype in it as float64."""
+    return tree_map(lambda x: torch.float64 if isinstance(x, torch.dtype) else x.double() if _is_float(x) else x, value)
+
+
+def _as_leaf(value: Any) -> Any:
+    return value.detach().requires_grad_() if _is_float(value) else value
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:

@@ -1,0 +1,157 @@
+// Attention's backward pass. With P the weights, recomputed from the lse, and dP = dO V^T:
+//   dS = P (dP - delta),   dV = P^T dO,   dK = scale dS^T Q,   dQ = scale dS K.
+// Tiles of P and dS are kept transposed, a row for each key, so that they are left factors where they lie.
+//
+// Parameters: ELEMENT, TF32; HEAD_SIZE, which both real sizes are padded to; QUERIES and KEYS, the tiles' rows; WAVES,
+// KEY_STAGES, QUERY_STAGES, BUFFERS, RESIDENT; MASK_GRADIENT; and those of the headers beside this file.
+// LONE_KEYS says that no query sees two keys: dP and delta then cancel, and are left out so that they do so exactly.
+#include <portakern.h>
+
+#include "attention/backward_job.h"
+
+using Team = pk::Team<WAVES>;
+using QueryTeam = pk::Team<pk::min(WAVES, QUERIES / 16), WAVES / pk::min(WAVES, QUERIES / 16)>;
+using Scores = Team::Tile<float, KEYS, QUERIES>;
+using QuerySums = QueryTeam::Tile<float, QUERIES, SLICE>;
+using QueryRing = pk::Ring<QueryTile, QUERY_STAGES>;
+using KeyRing = pk::Ring<KeyTile, KEY_STAGES>;
+using Pipeline = pk::Pipeline<Team, QueryRing, QueryRing, pk::Ring<Statistics, QUERY_STAGES>, KeyRing, KeyRing>;
+
+struct Shared {
+  pk::SharedTile<ELEMENT, KEYS, QUERIES> ds[BUFFERS];  // a second buffer saves a barrier
+  QueryTeam::Outbox<QuerySums> outbox;
+  Pipeline pipeline;
+};
+
+// The arithmetic between one step's products.
+struct Elements {
+  Team& team;
+  const Args& args;
+  const Job& job;
+  const Step step;
+  const Statistics& statistics;
+  Scores slope_of_cap;
+
+  PK_DEVICE Pair pair(pk::Position at) const { return {step.head, step.first_query + at.col, step.first_key + at.row}; }
+
+  // Turns products into weights. A dropped weight is marked by its sign.
+  PK_DEVICE void weigh(Scores& scores) {
+    const Sequence& sequence = job.sequence;
+    if (SCALE_FIRST)
+      team.for_each(scores, slope_of_cap, [&](float& s, float& slope, pk::Position at) {
+        s = args.scoring.rescored(s, sequence, pair(at), slope);
+      });
+    if (step.reads_mask) team.for_each(scores, [&](float& s, pk::Position at) { s = args.scoring.masked(s, sequence, pair(at)); });
+    if (!args.sequences.all_see(sequence, step.first_query, step.first_query + QUERIES - 1, {step.first_key, step.first_key + KEYS}))
+      team.for_each(scores, [&](float& s, pk::Position at) {
+        const int key = step.first_key + at.row;
+        const Span seeing = args.sequences.queries_that_see(sequence, key, key);
+        const int begin = key < sequence.keys ? seeing.begin - step.first_query : QUERIES;
+        if (at.col < begin || (WINDOW && at.col >= seeing.end - step.first_query)) s = -pk::infinity();
+      });
+
+    const Dropout dropout(args.scoring, sequence);
+    team.for_each(scores, [&](float& s, pk::Position at) {
+      const float offset = *statistics.at(offset_row, at.col);
+      if (!SCALE_FIRST) s = pk::exp2(pk::fma(s, args.scoring.scale * pk::log2_e, offset));
+      else s = pk::exp2((s + offset - (adds_mask ? *statistics.at(residual_row, at.col) : 0.0f)) * pk::log2_e);
+      if (DROPOUT && !dropout.keeps(pair(at))) s = -s;
+    });
+  }
+
+  PK_DEVICE Scores surviving(Scores weights) const {
+    if (DROPOUT) team.for_each(weights, [](float& p, pk::Position) { p = p < 0.0f ? 0.0f : p; });
+    return weights;
+  }
+
+  // Turns dP into dS.
+  PK_DEVICE void differentiate(Scores& gradients, const Scores& weights) const {
+    team.for_each(gradients, weights, [&](float& g, float p, pk::Position at) {
+      if (DROPOUT) g = p < 0.0f ? 0.0f : g * args.scoring.kept_scale, p = pk::abs(p);
+      g = p * ((LONE_KEYS ? 0.0f : g) - *statistics.at(delta_row, at.col));
+      const Pair here = pair(at);
+      if (MASK_GRADIENT && job.slice == 0 && here.query < job.sequence.queries && here.key < job.sequence.keys)
+        pk::atomic_add(args.mask_gradient.at(job.sequence.number, here.head, here.query, here.key), g);
+    });
+    if (SOFTCAP) team.for_each(gradients, slope_of_cap, [](float& g, float slope, pk::Position) { g *= slope; });
+  }
+};
+
+PK_KERNEL(attention_backward, Args, Shared, Pipeline::threads, RESIDENT) {
+  const auto describe = [&](int number) { return Job::describe(args, number); };
+  const auto plan = [&](const Job& job) { return job.loads(args); };
+  pk::uint32 buffers_used = 0;
+
+  shared.pipeline.run(args.jobs, describe, plan, [&](const Job& job, Team& team, auto q, auto dout, auto statistics, auto k, auto v) {
+    team.allow_tf32(TF32);
+    QueryTeam query_team = team.regrouped<QueryTeam>();
+    Team::Tile<float, KEYS, SLICE> dk = {}, dv = {};
+    QuerySums dq = {};
+
+    const auto slice_of = [&](auto ring) -> decltype(auto) { return pk::slice<SLICE>(ring.tile(), job.slice); };
+    const auto add_dq = [&](Step step) {
+      float* sums = args.query_sums.at(job.sequence.batch(), step.head, step.slot);
+#if VARIANT & 1
+      query_team.add_to_sum(sums + (slices > 1 ? job.slice * QUERIES * SLICE : 0), dq);
+#else
+      query_team.add_to_sum(sums + (slices > 1 ? job.slice * QUERIES * SLICE : 0), dq, shared.outbox);
+#endif
+    };
+
+    if (job.steps() > 0) FOR_KEYS ? pk::acquire(k, v) : pk::acquire(q, dout, statistics);
+    PK_ROLLED for (int n = 0; n < job.steps(); ++n) {
+      FOR_KEYS ? pk::acquire(q, dout, statistics) : pk::acquire(k, v);
+      Elements elements{team, args, job, job.step(args, n), statistics.tile()};
+      Scores p, ds;
+      Team::Operand<ELEMENT, KEYS, QUERIES> p_factor, ds_factor;
+
+      team.multiply(p, k.tile(), pk::transposed(q.tile()));
+      team.multiply(ds, v.tile(), pk::transposed(dout.tile()));
+      team.wait<1>(p);
+      elements.weigh(p);
+#if VARIANT & 2
+      team.wait(ds);
+      elements.differentiate(ds, p);
+      if (FOR_KEYS) team.to_operand(p_factor, elements.surviving(p)), team.mma(dv, p_factor, slice_of(dout));
+#else
+      if (FOR_KEYS) team.to_operand(p_factor, elements.surviving(p)), team.mma(dv, p_factor, slice_of(dout));
+      team.wait<FOR_KEYS>(ds);
+      elements.differentiate(ds, p);
+#endif
+      if (FOR_KEYS) team.to_operand(ds_factor, ds);
+#if VARIANT & 4
+      if (FOR_KEYS) team.mma(dk, ds_factor, slice_of(q));
+#endif
+
+      if (FOR_QUERIES) {
+        auto& buffer = shared.ds[buffers_used++ % BUFFERS];
+        if (BUFFERS == 1) team.sync();
+        team.store(buffer, ds);
+        team.sync();
+        if (FOR_KEYS) query_team.multiply(dq, pk::transposed(buffer), slice_of(k));
+        else query_team.mma(dq, pk::transposed(buffer), slice_of(k));
+      }
+#if VARIANT & 4
+      team.wait<1>(dk, dv);
+      pk::release(q, dout, statistics);
+      team.wait(dq);
+      add_dq(elements.step);
+#else
+      if (FOR_KEYS) team.mma(dk, ds_factor, slice_of(q));
+      if (FOR_QUERIES) query_team.wait<FOR_KEYS>(dq);
+      if (FOR_QUERIES && FOR_KEYS) add_dq(elements.step);
+      if (FOR_KEYS) team.wait(dk, dv);
+      FOR_KEYS ? pk::release(q, dout, statistics) : pk::release(k, v);
+#endif
+    }
+    if (job.steps() > 0) FOR_KEYS ? pk::release(k, v) : pk::release(q, dout, statistics);
+
+    if (FOR_KEYS) {
+      team.write(job.rows_of(args.k_gradient), dk, [&](float x, pk::Position) { return x * args.scoring.scale; });
+      team.write(job.rows_of(args.v_gradient), dv, [&](float x, pk::Position) { return DROPOUT ? x * args.scoring.kept_scale : x; });
+    } else if (job.steps() > 0) {
+      add_dq(job.step(args, 0));
+    }
+    query_team.finish_adding();
+  });
+}

@@ -1,0 +1,92 @@
+// The backward pass's arguments, and what one job loads.
+//
+// A job keeps one tile of keys, and passes the queries of every head in its group. Many jobs then add to each query's
+// gradient, in no fixed order. For repeatable bits there are two launches instead: one FOR_KEYS alone, and one
+// FOR_QUERIES alone, whose jobs keep a tile of queries and pass the keys.
+//
+// Parameters: FOR_KEYS, FOR_QUERIES; GROUP, the query heads to a key head; SLICE, the gradients' columns in one job.
+#pragma once
+#include "attention/statistics.h"
+
+constexpr int slices = HEAD_SIZE / SLICE, heads_in_job = FOR_KEYS ? GROUP : 1;
+
+using QueryTile = pk::SharedTile<ELEMENT, QUERIES, HEAD_SIZE>;
+using KeyTile = pk::SharedTile<ELEMENT, KEYS, HEAD_SIZE>;
+using Statistics = pk::SharedRows<float, statistic_rows, QUERIES>;
+
+struct Args {
+  pk::Source<KeyTile, 4> k, v;                // [B, Hkv, Tk, D]
+  pk::Source<QueryTile, 4> q, out_gradient;   // [B, H, Tq, D]
+  pk::Source<Statistics, 4> statistics;       // [B, H, slots x rows, QUERIES]
+  pk::Tensor<ELEMENT, 4> k_gradient, v_gradient;
+  pk::Tensor<float, 4> query_sums;            // [B, H, slots, floats]
+  pk::Tensor<float, 4> mask_gradient;         // [B, H, Tq, Tk], perhaps broadcast
+  pk::Tensor<const int, 4> mask_lists;        // [B, heads of jobs, kept tiles, list]
+  Sequences sequences;
+  Scoring scoring;
+  Schedule schedule;
+  pk::Jobs jobs;
+};
+
+struct Step {
+  int head, first_query, first_key, slot;
+  bool reads_mask;
+};
+
+struct Job {
+  Sequence sequence;
+  int head, kept_tile, slice, first_slot, key_capacity;
+  Route route;
+
+  static PK_DEVICE Job describe(const Args& args, pk::uint32 number) {
+    const Sequences& sequences = args.sequences;
+    const auto turn = args.schedule.turn(number / slices);
+    const Slot slot = FOR_KEYS ? sequences.key_slot(turn.batch, turn.rank, KEYS)
+                               : sequences.query_slot(turn.batch, args.schedule.slots - 1 - turn.rank, QUERIES);
+    const Sequence& sequence = slot.sequence;
+    Job job{sequence, turn.head, slot.tile, int(number % slices), sequences.first_query_slot(sequence, QUERIES),
+            sequences.key_capacity(sequence)};
+
+    constexpr int kept = FOR_KEYS ? KEYS : QUERIES;
+    const int first = slot.tile * kept, last = pk::min(first + kept, FOR_KEYS ? sequence.keys : sequence.queries) - 1;
+    if (last < first) return job;
+    if (FOR_KEYS) job.route = Route::over(sequences.queries_that_see(sequence, first, last), QUERIES, job.mask_list(args));
+    else job.route = Route::over(sequences.keys_seen(sequence, first, last), KEYS, job.mask_list(args));
+    return job;
+  }
+
+  PK_DEVICE int steps() const { return route.count * heads_in_job; }
+
+  // From the last queries back, so that causal jobs that start together read the same tiles together.
+  PK_DEVICE Step step(const Args& args, pk::uint32 n) const {
+    const Route::Stop stop = route.stop(route.count - 1 - n / heads_in_job, mask_list(args));
+    const int query_tile = FOR_KEYS ? stop.tile : kept_tile, key_tile = FOR_KEYS ? kept_tile : stop.tile;
+    return {int(head * heads_in_job + n % heads_in_job), query_tile * QUERIES, key_tile * KEYS,
+            (PACKED ? first_slot : 0) + query_tile, stop.reads_mask};
+  }
+
+  PK_DEVICE auto loads(const Args& args) const {
+    const int once = route.count > 0, key_tiles = FOR_KEYS ? once : steps(), query_tiles = FOR_KEYS ? steps() : once;
+    const auto corners = [&](auto corner_of) { return [&args, job = *this, corner_of](int n) { return corner_of(job.step(args, n)); }; };
+    const Sequence s = sequence;
+    const auto keys = corners([s](Step at) { return pk::corner(s.batch(), at.head / GROUP, s.key_row(at.first_key), 0); });
+    const auto queries = corners([s](Step at) { return pk::corner(s.batch(), at.head, s.query_row(at.first_query), 0); });
+    const auto statistics = corners([s](Step at) { return pk::corner(s.batch(), at.head, at.slot * statistic_rows, 0); });
+    const auto before = [](auto walk, int row) { return PACKED || KEY_COUNTS ? walk.before_row(row) : walk; };
+    return pk::loads(before(args.q.tiles(query_tiles, queries), s.query_row(s.queries)),
+                     before(args.out_gradient.tiles(query_tiles, queries), s.query_row(s.queries)),
+                     args.statistics.tiles(query_tiles, statistics),
+                     before(args.k.tiles(key_tiles, keys), s.key_row(s.keys)),
+                     before(args.v.tiles(key_tiles, keys), s.key_row(s.keys)));
+  }
+
+  // Keys that are not in use get zeros.
+  PK_DEVICE pk::View<ELEMENT> rows_of(const pk::Tensor<ELEMENT, 4>& gradient) const {
+    pk::View<ELEMENT> view = gradient.matrix(sequence.batch(), head).from(sequence.key_row(0), 0);
+    view.rows = key_capacity;
+    return view.from(kept_tile * KEYS, slices > 1 ? slice * SLICE : 0);
+  }
+
+ private:
+  PK_DEVICE const int* mask_list(const Args& args) const { return args.mask_lists.at(sequence.number, head, kept_tile); }
+};

@@ -1,0 +1,87 @@
+// What attention's options do to a score, in the forward and the backward pass alike.
+//
+// Parameters: SOFTCAP, ALIBI, DROPOUT; MASK and its type MASK_ELEMENT; MASK_LISTS, if hidden tiles were listed;
+// SCALE_FIRST, if scores are scaled and rescored before the softmax, which otherwise folds the scale into its exp2.
+#pragma once
+#include "attention/sequences.h"
+
+constexpr bool adds_mask = MASK && !pk::is_same<MASK_ELEMENT, bool>;
+
+struct Pair {
+  int head, query, key;
+};
+
+struct Scoring {
+  pk::Tensor<const MASK_ELEMENT, 4> mask;  // [B, H, Tq, Tk]
+  pk::Tensor<const float, 2> slopes;       // [sequences, H]
+  pk::Tensor<const pk::int64, 1> seed;
+  float scale, softcap, scale_over_softcap;
+  float kept_scale;  // what dropout multiplies the survivors by
+  pk::uint32 drop_below;
+
+  // Also gives the derivative of the cap.
+  PK_DEVICE float rescored(float product, const Sequence& sequence, Pair pair, float& slope_of_cap) const {
+    float score = product * scale;
+    if (SOFTCAP) {
+      const float t = pk::tanh(product * scale_over_softcap);
+      score = softcap * t, slope_of_cap = pk::fma(-t, t, 1.0f);
+    }
+    if (ALIBI) score -= *slopes.at(sequence.number, pair.head) * pk::abs(float(pair.query + sequence.shift - pair.key));
+    return score;
+  }
+
+  PK_DEVICE float masked(float score, const Sequence& sequence, Pair pair) const {
+    const int query = pk::min(pair.query, sequence.queries - 1), key = pk::min(pair.key, sequence.keys - 1);
+    const MASK_ELEMENT entry = *mask.at(sequence.number, pair.head, query, key);
+    if constexpr (adds_mask) return float(entry) == -pk::infinity() ? -pk::infinity() : score + float(entry);
+    else return float(entry) != 0.0f ? score : -pk::infinity();
+  }
+};
+
+// Whether a weight survives is a hash of the seed and its place, so it is the same in every lane layout.
+// portakern/reference/dropout.py has the same function.
+class Dropout {
+ public:
+  PK_DEVICE Dropout(const Scoring& scoring, const Sequence& sequence) : drop_below_(scoring.drop_below) {
+    if (!DROPOUT) return;
+    query_key_ = mix(pk::uint32(*scoring.seed.at(0)) + sequence.number);
+    key_key_ = mix(pk::uint32(*scoring.seed.at(1)) + sequence.number);
+  }
+
+  PK_DEVICE bool keeps(Pair pair) const {
+    return mix(mix(mix(query_key_ + pair.head) ^ pair.query) + mix(mix(key_key_ + pair.head) ^ pair.key)) >= drop_below_;
+  }
+
+ private:
+  // MurmurHash3's finaliser, by Austin Appleby; public domain.
+  static PK_DEVICE pk::uint32 mix(pk::uint32 x) {
+    x = (x ^ x >> 16) * 0x85ebca6bu;
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    return x ^ x >> 16;
+  }
+
+  pk::uint32 drop_below_, query_key_ = 0, key_key_ = 0;
+};
+
+// The tiles that one job passes. With a mask, those that it hides altogether are left out: see mask_lists.cpp.
+struct Route {
+  int first, count;  // as places in the list, or without one as tile numbers
+
+  struct Stop {
+    int tile;
+    bool reads_mask;
+  };
+
+  // list[2 t] counts the listed tiles before tile t. list[2 n + 1] is twice the n-th, plus one if it reads the mask.
+  static PK_DEVICE Route over(Span rows, int tile_rows, const int* list) {
+    if (rows.end <= rows.begin) return {0, 0};
+    const int first = rows.begin / tile_rows, end = pk::ceil_div(rows.end, tile_rows);
+    return MASK_LISTS ? Route{list[2 * first], list[2 * end] - list[2 * first]} : Route{first, end - first};
+  }
+
+  PK_DEVICE Stop stop(int n, const int* list) const {
+    if (!MASK_LISTS) return {first + n, bool(MASK)};
+    const int entry = list[2 * (first + n) + 1];
+    return {entry / 2, entry % 2 != 0};
+  }
+};

@@ -1,0 +1,131 @@
+// Where attention's sequences lie in its tensors, which keys each query sees, and the order of jobs.
+//
+// Parameters: PACKED, if offsets cut one batch row into sequences; WINDOW, if there is a left bound;
+// KEY_COUNTS; and the types of the index tensors, QUERY_OFFSET, KEY_OFFSET and KEY_COUNT.
+#pragma once
+
+struct Span {
+  int begin, end;
+};
+
+struct Sequence {
+  int number;
+  int query_origin, queries, key_origin, keys;
+  int shift;  // query i sits at key position i + shift
+
+  PK_DEVICE int batch() const { return PACKED ? 0 : number; }
+  PK_DEVICE int query_row(int query) const { return (PACKED ? query_origin : 0) + query; }
+  PK_DEVICE int key_row(int key) const { return (PACKED ? key_origin : 0) + key; }
+};
+
+// A tile of one sequence's queries, or of its keys. Its slot numbers it among all such tiles of the batch row.
+struct Slot {
+  Sequence sequence;
+  int tile;
+};
+
+// Cuts `total` rows into parts at the offsets. The first and the last part belong to no sequence.
+// The offsets were never checked, so they are clamped.
+template <class Offset> struct Parts {
+  const pk::Tensor<const Offset, 1>& offsets;
+  int total;
+
+  PK_DEVICE int count() const { return int(offsets.size[0]) + 1; }
+  PK_DEVICE int begin(int part) const {
+    return part == 0 ? 0 : part == count() ? total : int(pk::clamp<Offset>(*offsets.at(part - 1), 0, total));
+  }
+  PK_DEVICE int size(int part) const { return pk::max(begin(part + 1) - begin(part), 0); }
+
+  // Leaving a spare slot for each part makes its first slot known without a sum over the earlier ones.
+  PK_DEVICE int part_of_slot(int slot, int tile_rows, int repeats) const {
+    int low = 0, high = count() - 1;
+    while (low < high) {
+      const int middle = (low + high + 1) / 2;
+      if (begin(middle) * repeats / tile_rows + middle <= slot) low = middle;
+      else high = middle - 1;
+    }
+    return low;
+  }
+};
+
+struct Sequences {
+  pk::Tensor<const QUERY_OFFSET, 1> query_offsets;
+  pk::Tensor<const KEY_OFFSET, 1> key_offsets;  // missing for a paged cache
+  pk::Tensor<const KEY_COUNT, 1> key_counts;
+  int queries, keys;  // in a batch row
+  int left, right;    // keys visible on each side of a query's position
+  int top_left;
+
+  // `repeats` is the number of a tile's rows that each query takes.
+  PK_DEVICE Slot query_slot(int batch, int slot, int tile_rows, int repeats = 1) const {
+    if (!PACKED) return {finished({batch, 0, queries, 0, keys, 0}), slot};
+    const int part = query_parts().part_of_slot(slot, tile_rows, repeats);
+    Sequence sequence = packed(part);
+    if (!is_sequence(part)) sequence.keys = 0;
+    return {sequence, slot - (sequence.query_origin * repeats / tile_rows + part)};
+  }
+
+  PK_DEVICE Slot key_slot(int batch, int slot, int tile_rows) const {
+    if (!PACKED) return query_slot(batch, slot, tile_rows);
+    const int part = key_parts().part_of_slot(slot, tile_rows, 1);
+    Sequence sequence = packed(part);
+    if (!is_sequence(part)) sequence.queries = 0;
+    return {sequence, slot - (sequence.key_origin / tile_rows + part)};
+  }
+
+  PK_DEVICE int first_query_slot(const Sequence& sequence, int tile_rows) const {
+    return PACKED ? sequence.query_origin / tile_rows + sequence.number + 1 : 0;
+  }
+
+  // The rows of the key tensors that are the sequence's, whether or not they are in use.
+  PK_DEVICE int key_capacity(const Sequence& sequence) const { return PACKED ? key_parts().size(sequence.number + 1) : keys; }
+
+  // By any of the queries from `first` to `last`.
+  PK_DEVICE Span keys_seen(const Sequence& sequence, int first, int last) const {
+    return {WINDOW ? pk::max(first + sequence.shift - left, 0) : 0, pk::min(last + sequence.shift + right + 1, sequence.keys)};
+  }
+
+  PK_DEVICE Span queries_that_see(const Sequence& sequence, int first, int last) const {
+    const int end = WINDOW ? pk::min(last - sequence.shift + left + 1, sequence.queries) : sequence.queries;
+    return {pk::max(first - sequence.shift - right, 0), end};
+  }
+
+  // Whether each of the queries from `first` to `last` sees all these keys.
+  PK_DEVICE bool all_see(const Sequence& sequence, int first, int last, Span these) const {
+    const Span common = keys_seen(sequence, last, first);
+    return (!WINDOW || common.begin <= these.begin) && these.end <= common.end;
+  }
+
+ private:
+  PK_DEVICE Parts<QUERY_OFFSET> query_parts() const { return {query_offsets, queries}; }
+  PK_DEVICE Parts<KEY_OFFSET> key_parts() const { return {key_offsets, keys}; }
+  PK_DEVICE bool is_sequence(int part) const { return part > 0 && part < query_parts().count() - 1; }
+
+  PK_DEVICE Sequence packed(int part) const {
+    Sequence sequence{part - 1, query_parts().begin(part), query_parts().size(part), 0, keys, 0};
+    if (key_offsets.data) sequence.key_origin = key_parts().begin(part), sequence.keys = key_parts().size(part);
+    return is_sequence(part) ? finished(sequence) : sequence;
+  }
+
+  PK_DEVICE Sequence finished(Sequence sequence) const {
+    if (KEY_COUNTS) sequence.keys = int(pk::clamp<KEY_COUNT>(*key_counts.at(sequence.number), 0, sequence.keys));
+    sequence.shift = top_left ? 0 : sequence.keys - sequence.queries;
+    return sequence;
+  }
+};
+
+// Jobs go through the heads of all batch rows a section at a time, so that a section's operands stay in the cache.
+// Within a section they go by rank, and a kernel gives its longest jobs the lowest ranks.
+struct Schedule {
+  int batch, heads, slots, section;
+
+  struct Turn {
+    int batch, head, rank;
+  };
+
+  PK_DEVICE Turn turn(pk::uint32 number) const {
+    const pk::uint32 first = number / pk::uint32(section * slots) * section, within = number - first * slots;
+    const pk::uint32 width = pk::min<pk::uint32>(section, batch * heads - first), head = first + within % width;
+    return {int(head / heads), int(head % heads), int(within / width)};
+  }
+};

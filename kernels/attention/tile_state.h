@@ -1,0 +1,4 @@
+// What a mask does to one tile of scores.
+#pragma once
+
+constexpr int shows_a_key = 1, changes_a_score = 2;

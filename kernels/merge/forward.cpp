@@ -1,0 +1,49 @@
+// Merges attention over disjoint sets of keys: each part is weighted by its share of the whole softmax.
+// A thread takes one element, so that even one token's heads keep many loads in flight.
+//
+// Parameters: INPUT, OUTPUT.
+#include <portakern.h>
+
+#include "attention/online_softmax.h"
+
+struct Args {
+  pk::Tensor<const INPUT, 5> outs;             // [B, H, T, parts, D]
+  pk::Tensor<const float, 4> lses, residuals;  // [B, H, T, parts]; what rounding took from an lse is optional
+  pk::Tensor<OUTPUT, 4> out;
+  pk::Tensor<float, 3> lse, residual;
+  int log2_lanes;  // of the lanes that share a row
+};
+
+PK_KERNEL(merge_forward, Args, pk::NoShared, 128, 1) {
+  const pk::int64 thread = pk::int64(pk::block_index()) * pk::block_size() + pk::thread_index();
+  const pk::uint32 row = thread >> args.log2_lanes, heads = args.lse.size[1], tokens = args.lse.size[2];
+  const int head = row % heads, token = row / heads % tokens, batch = row / heads / tokens;
+  const int lanes = 1 << args.log2_lanes, lane = thread & (lanes - 1), parts = args.lses.size[3];
+  if (batch >= args.lse.size[0]) return;
+
+  constexpr int at_once = 16;
+  for (int col = lane; col == 0 || col < args.out.size[3]; col += lanes) {
+    float top = -pk::infinity(), total = 0.0f, sum = 0.0f;
+    for (int first = 0; first < parts; first += at_once) {
+      float lses[at_once], residuals[at_once], values[at_once], highest = top;
+      PK_UNROLL for (int i = 0; i < at_once; ++i) {
+        const bool exists = first + i < parts;
+        lses[i] = exists ? *args.lses.at(batch, head, token, first + i) : -pk::infinity();
+        residuals[i] = exists && args.residuals.data ? *args.residuals.at(batch, head, token, first + i) : 0.0f;
+        values[i] = exists && col < args.out.size[3] ? float(*args.outs.at(batch, head, token, first + i, col)) : 0.0f;
+      }
+      PK_UNROLL for (float lse : lses) highest = pk::max(highest, lse);
+      const float shrink = top == -pk::infinity() ? 1.0f : pk::exp(top - highest);
+      total *= shrink, sum *= shrink, top = highest;
+      PK_UNROLL for (int i = 0; i < at_once; ++i) {
+        if (lses[i] == -pk::infinity()) continue;  // a part with no keys may hold anything
+        const float weight = args.residuals.data ? pk::exp(lses[i] - top + residuals[i]) : pk::exp_of_difference(lses[i], top);
+        total += weight, sum = pk::fma(weight, values[i], sum);
+      }
+    }
+    const Normaliser end = Normaliser::of(top, total);
+    if (col == 0) *args.lse.at(batch, head, token) = end.lse;
+    if (col == 0 && args.residual.data) *args.residual.at(batch, head, token) = end.residual;
+    if (col < args.out.size[3]) *args.out.at(batch, head, token, col) = OUTPUT(sum * end.share);
+  }
+}

@@ -1,0 +1,179 @@
+"""Plans and launches attention's backward pass."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from portakern import dispatch, settings
+from portakern.kernel import Kernel
+from portakern.ops import plans
+from portakern.ops.attention import tiles as tiling
+from portakern.ops.attention import validation
+from portakern.ops.attention.mask_lists import MaskLists
+from portakern.ops.attention.options import Extras, Options
+from portakern.ops.attention.problem import Problem, allows_tf32, by_head, scoring_tensors, sequence_tensors
+from portakern.targets import Target
+
+_plans = plans.Plans()
+
+
+class Saved(NamedTuple):
+    """The forward pass's tensors, and the gradients of its results."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    out: torch.Tensor
+    lse: torch.Tensor
+    residual: torch.Tensor | None
+    out_gradient: torch.Tensor
+    lse_gradient: torch.Tensor | None
+
+
+def check(q: torch.Tensor, v: torch.Tensor, extras: Extras) -> None:
+    if extras.block_table is not None:
+        raise NotImplementedError("attention over a paged cache has no backward pass: gather the pages first")
+    if max(q.shape[-1], v.shape[-1]) > validation.LARGEST_BACKWARD_HEAD:
+        raise NotImplementedError(
+            f"attention's backward pass takes head sizes up to {validation.LARGEST_BACKWARD_HEAD}, "
+            f"got D={q.shape[-1]} and Dv={v.shape[-1]}"
+        )
+
+
+def run(saved: Saved, extras: Extras, options: Options, wants_mask: bool) -> list[torch.Tensor | None]:
+    """The gradients of q, k, v, the mask and the sinks."""
+    repeatable = torch.are_deterministic_algorithms_enabled()
+    switches = (options, wants_mask, repeatable, allows_tf32(saved.q.dtype))
+    key = (settings.current(), switches, *map(plans.layout_of, (*saved, *extras)))
+    return (_plans.get(key) or _plans.add(key, _plan(saved, extras, options, wants_mask, repeatable)))(saved, extras)
+
+
+class Kernels:
+    def __init__(self, problem: Problem, target: Target, wants_mask: bool = False) -> None:
+        self._problem, self._wants_mask = problem, wants_mask
+        self.tiles = tiling.backward_tiles(target, problem)
+        self.lists_mask = problem.extras.mask is not None and problem.keys > 0
+        left, right, top_left = problem.options[:3]
+        sees_one = problem.keys == 1 or left == right == 0 or (top_left and right == 0 and problem.queries == 1)
+        self._lone_keys = sees_one and problem.extras.sinks is None
+
+    def prepare(self) -> Kernel:
+        parameters = self._problem.parameters()
+        return plans.kernel("attention/prepare", **parameters, queries=self.tiles.queries, lone_keys=self._lone_keys)
+
+    def main(self, for_keys: bool = True, for_queries: bool = True) -> Kernel:
+        return plans.kernel(
+            "attention/backward", **self._problem.parameters(self.lists_mask), **vars(self.tiles),
+            group=self._problem.group, for_keys=for_keys, for_queries=for_queries, lone_keys=self._lone_keys,
+            mask_gradient=self._wants_mask and for_keys,
+        )  # fmt: skip
+
+    def finish(self) -> Kernel:
+        shape = {name: getattr(self.tiles, name) for name in ("queries", "slice", "waves")}
+        return plans.kernel(
+            "attention/finish", **self._problem.sequence_parameters(), **shape, element=self._problem.dtype
+        )
+
+
+class _Buffers(NamedTuple):
+    q_gradient: torch.Tensor
+    k_gradient: torch.Tensor
+    v_gradient: torch.Tensor
+    mask_gradient: torch.Tensor | None
+    sink_gradient: torch.Tensor | None
+    statistics: torch.Tensor
+    query_sums: torch.Tensor
+
+
+def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repeatable: bool) -> plans.Plan:
+    q, k, v = saved[:3]
+    validation.check(q, k, v, extras)
+    check(q, v, extras)
+    site, problem = dispatch.site_of(q.device), Problem(q, k, v, extras, options)
+    kernels = Kernels(problem, site.target, wants_mask)
+    tiles, rows = kernels.tiles, (problem.batch, problem.heads, problem.queries)
+    slots, slices = problem.slots(problem.queries, tiles.queries), tiles.head_size // tiles.slice
+    empty, dtype, shapes = site.empty, q.dtype, [tuple(x.shape) for x in (q, k, v)]
+    statistics_shape = (*rows[:2], slots * (3 if problem.adds_mask else 2), tiles.queries)
+    sums_shape = (*rows[:2], slots, tiles.queries * tiles.head_size)
+    has_sinks, mask_shape = extras.sinks is not None, None
+    if wants_mask and extras.mask is not None:
+        # Where the mask is broadcast, blocks add to one element in no fixed order.
+        mask_shape = tuple(problem.expanded(extras.mask).shape if repeatable else extras.mask.shape)
+
+    def allocate() -> _Buffers:
+        dq, dk, dv = (empty(shape, dtype=dtype) for shape in shapes)
+        mask = None if mask_shape is None else empty(mask_shape, dtype=torch.float32).zero_()
+        sinks = empty(rows, dtype=torch.float32) if has_sinks else None
+        return _Buffers(
+            dq, dk, dv, mask, sinks, *(empty(s, dtype=torch.float32) for s in (statistics_shape, sums_shape))
+        )
+
+    buffers = allocate()
+    outputs = plans.Sources(by_head, saved.out, saved.out_gradient)
+    inputs = plans.Sources(by_head, k, v, q)
+    out, out_gradient = outputs.viewed(saved.out, saved.out_gradient)
+    per_query = [values if values is None or values.dim() == 3 else values[None] for values in _per_query(saved)]
+    sequences, blocks = problem.sequence_arguments(), rows[0] * rows[1] * slots
+    prepare = kernels.prepare().prepare(
+        out, out_gradient, *per_query, extras.sinks, buffers.statistics, buffers.query_sums, buffers.sink_gradient,
+        *sequences, grid=blocks,
+    )  # fmt: skip
+    sources = [*inputs.viewed(k, v, q), out_gradient]
+    passes = [(True, False), (False, True)] if repeatable else [(True, True)]
+    mains = [_Pass(site, problem, kernels, sources, buffers, *aims) for aims in passes]
+    finish = kernels.finish().prepare(
+        buffers.query_sums, by_head(buffers.q_gradient), *sequences, problem.scale, grid=(blocks, slices)
+    )
+
+    def plan(saved: Saved, extras: Extras) -> list[torch.Tensor | None]:
+        buffers, indices = allocate(), sequence_tensors(extras)
+        out, out_gradient = outputs(saved.out, saved.out_gradient)
+        written = (buffers.statistics, buffers.query_sums, buffers.sink_gradient)
+        prepare(out, out_gradient, *plans.present(*_per_query(saved), extras.sinks, *written, *indices))
+        sources = [*inputs(saved.k, saved.v, saved.q), out_gradient]
+        for main in mains:
+            main(sources, buffers, extras)
+        finish(buffers.query_sums, buffers.q_gradient, *plans.present(*indices))
+
+        mask, sinks = buffers.mask_gradient, buffers.sink_gradient
+        if mask is not None and extras.mask is not None:
+            mask = mask.sum_to_size(extras.mask.shape).to(extras.mask.dtype)
+        return [*buffers[:3], mask, None if sinks is None else sinks.sum((0, 2))]
+
+    return plan
+
+
+def _per_query(saved: Saved) -> tuple[Any, ...]:
+    return saved.lse, saved.residual, saved.lse_gradient
+
+
+class _Pass:
+    """One launch of the main kernel."""
+
+    def __init__(
+        self, site: dispatch.Site, problem: Problem, kernels: Kernels, sources: list[torch.Tensor], buffers: _Buffers,
+        for_keys: bool, for_queries: bool,
+    ) -> None:  # fmt: skip
+        tiles, group = kernels.tiles, problem.group if for_keys else 1
+        lists = MaskLists(site, problem, tiles.queries, tiles.keys, group, for_keys) if kernels.lists_mask else None
+        heads = problem.kv_heads if for_keys else problem.heads
+        slots = problem.slots(problem.keys, tiles.keys) if for_keys else problem.slots(problem.queries, tiles.queries)
+        jobs_per_head = slots * (tiles.head_size // tiles.slice)
+        passed_bytes = group * problem.usual_queries * tiles.head_size * (2 * problem.dtype.itemsize + 4)
+        mask_gradient = None if buffers.mask_gradient is None else problem.expanded(buffers.mask_gradient)
+        self._launch = kernels.main(for_keys, for_queries).prepare(
+            *sources, buffers.statistics, by_head(buffers.k_gradient), by_head(buffers.v_gradient), buffers.query_sums,
+            mask_gradient, lists and lists.example(), *problem.sequence_arguments(), *problem.scoring_arguments(),
+            problem.batch, heads, slots, problem.section(site, passed_bytes, heads, jobs_per_head),
+            problem.batch * heads * jobs_per_head,
+        )  # fmt: skip
+        self._lists = lists
+
+    def __call__(self, sources: list[torch.Tensor], buffers: _Buffers, extras: Extras) -> None:
+        listed = self._lists and self._lists(extras.mask)
+        written = (buffers.k_gradient, buffers.v_gradient, buffers.query_sums, buffers.mask_gradient)
+        others = (listed, *sequence_tensors(extras), *scoring_tensors(extras))
+        self._launch(*sources, buffers.statistics, *plans.present(*written, *others))

@@ -1,0 +1,130 @@
+"""Plans and launches attention's forward pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from portakern import dispatch, settings
+from portakern.kernel import Kernel
+from portakern.ops import checks, merge, plans
+from portakern.ops.attention import tiles as tiling
+from portakern.ops.attention import validation
+from portakern.ops.attention.mask_lists import MaskLists
+from portakern.ops.attention.options import Extras, Options
+from portakern.ops.attention.problem import Problem, allows_tf32, by_head, scoring_tensors, sequence_tensors
+from portakern.targets import Target
+
+Results = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+
+_MOST_SPLITS = 64
+_SHORT_QUERIES = 128  # beyond this, the partial results of split keys would outweigh the inputs
+
+_plans = plans.Plans()
+
+
+def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options) -> Results:
+    """The output, the lse, and with an additive mask what rounding took from the lse."""
+    key = (settings.current(), options, allows_tf32(q.dtype), *map(plans.layout_of, (q, k, v, *extras)))
+    plan = _plans.get(key) or _plans.add(key, _plan(q, k, v, extras, options))
+    if checks.reads_indices():
+        validation.check_values(q, k, extras, options.left, options.top_left)
+    return plan(q, k, v, extras)
+
+
+def result_shapes(q: torch.Tensor, v: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], q.shape[-2], q.shape[-3])
+
+
+class Choice:
+    """How a problem is cut into jobs on a target."""
+
+    def __init__(self, problem: Problem, target: Target, multiprocessors: int) -> None:
+        self.problem = problem
+        is_short = problem.usual_queries <= _SHORT_QUERIES and problem.queries * problem.group <= checks.LONGEST
+        # A group's heads share a tile when they would each leave most of one empty.
+        self.heads_in_tile = problem.group if is_short and problem.usual_queries <= tiling.FEW_ROWS else 1
+        rows = problem.usual_queries * self.heads_in_tile
+        self.tiles = tiles = tiling.forward_tiles(target, problem, rows)
+        self.slices = max(plans.ceil_div(problem.value_size, tiles.value_size), 1)
+        self.heads = problem.heads // self.heads_in_tile
+        self.slots = problem.slots(problem.queries * self.heads_in_tile, tiles.queries)
+        self.lists_mask = problem.extras.mask is not None and self.heads_in_tile == 1 and problem.keys > tiles.keys
+
+        busy = problem.sequences * self.heads * plans.ceil_div(rows, tiles.queries) * self.slices
+        at_once = multiprocessors * (1 if target.persistent_blocks else 2)
+        steps = plans.ceil_div(problem.usual_visible_keys, tiles.keys)
+        self.splits = _splits(busy, at_once, steps) if is_short else 1
+
+    def kernel(self) -> Kernel:
+        problem, pages = self.problem, self.problem.extras.block_table
+        return plans.kernel(
+            "attention/forward", **problem.parameters(self.lists_mask), **vars(self.tiles), group=problem.group,
+            packs_heads=self.heads_in_tile > 1, split=self.splits > 1, slices=self.slices, page_size=problem.page_size,
+            page=torch.int32 if pages is None else pages.dtype,
+        )  # fmt: skip
+
+
+def _splits(jobs: int, at_once: int, steps: int) -> int:
+    """Into how many parts to cut the keys, so that too few jobs still fill the device."""
+
+    def cost(splits: int) -> float:
+        """In steps. A job's start and end take about two, and merging about as much again."""
+        return plans.ceil_div(jobs * splits, at_once) * (plans.ceil_div(steps, splits) + 2) + 2 * (splits > 1)
+
+    best = min(range(1, min(max(steps, 1), _MOST_SPLITS) + 1), key=cost)
+    return best if cost(best) < 0.85 * cost(1) else 1
+
+
+def _plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options) -> plans.Plan:
+    validation.check(q, k, v, extras)
+    site, problem = dispatch.site_of(q.device), Problem(q, k, v, extras, options)
+    empty, dtype, (out_shape, lse_shape) = site.empty, q.dtype, result_shapes(q, v)
+
+    def results() -> Results:
+        out, lse = empty(out_shape, dtype=dtype), empty(lse_shape, dtype=torch.float32)
+        return out, lse, empty(lse_shape, dtype=torch.float32) if keeps_residual else None
+
+    keeps_residual = problem.adds_mask
+    if 0 in lse_shape:
+        return lambda *_: results()
+    choice = Choice(problem, site.target, site.device.multiprocessors)
+    tiles, splits, rows = choice.tiles, choice.splits, (problem.batch, problem.heads, problem.queries)
+
+    def partial_results() -> Results:
+        shape = (splits * rows[0], *rows[1:])
+        lse, residual = empty(shape, dtype=torch.float32), empty(shape, dtype=torch.float32)
+        return empty((*shape, out_shape[-1]), dtype=torch.float32), lse, residual
+
+    out, *statistics = results()
+    final = [by_head(out), *(None if values is None else values.view(rows) for values in statistics)]
+    written = partial_results() if splits > 1 else final
+    merge_splits = merge.prepare([_by_part(x, splits) for x in written], final) if splits > 1 else None
+
+    lists = MaskLists(site, problem, tiles.queries, tiles.keys) if choice.lists_mask else None
+    sources = plans.Sources(by_head, q, k, v)
+    kv_bytes = problem.usual_keys * (problem.head_size + problem.value_size) * dtype.itemsize
+    jobs_per_head = choice.slots * splits * choice.slices
+    section = problem.section(site, kv_bytes, choice.heads, jobs_per_head, problem.group // choice.heads_in_tile)
+    launch = choice.kernel().prepare(
+        *sources.viewed(q, k, v), *written, extras.sinks, extras.block_table, lists and lists.example(),
+        *problem.sequence_arguments(), *problem.scoring_arguments(), problem.batch, choice.heads, choice.slots, section,
+        splits, problem.batch * choice.heads * jobs_per_head,
+    )  # fmt: skip
+
+    def plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras) -> Results:
+        final = results()
+        written = partial_results() if merge_splits else final
+        listed = lists and lists(extras.mask)
+        others = (extras.sinks, extras.block_table, listed, *sequence_tensors(extras), *scoring_tensors(extras))
+        launch(*sources(q, k, v), *plans.present(*written, *others))
+        if merge_splits:
+            merge_splits(*plans.present(*written, *final))
+        return final
+
+    return plan
+
+
+def _by_part(values: Any, splits: int) -> torch.Tensor:
+    return values.unflatten(0, (splits, -1))

@@ -1,0 +1,65 @@
+"""Attention's options, in the form that the torch op takes them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+
+from portakern.ops import checks
+
+UNBOUNDED = -1
+
+
+class Extras(NamedTuple):
+    """The optional tensors."""
+
+    mask: torch.Tensor | None = None
+    sinks: torch.Tensor | None = None
+    alibi_slopes: torch.Tensor | None = None
+    seed: torch.Tensor | None = None
+    cu_seqlens_q: torch.Tensor | None = None
+    cu_seqlens_k: torch.Tensor | None = None
+    kv_lens: torch.Tensor | None = None
+    block_table: torch.Tensor | None = None
+
+
+class Options(NamedTuple):
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED  # 0 if causal
+    top_left: bool = False
+    scale: float | None = None
+    softcap: float = 0.0
+    dropout_p: float = 0.0
+
+
+SCHEMA = ", ".join(f"Tensor? {name}" for name in Extras._fields) + (
+    ", SymInt left, SymInt right, bool top_left, float? scale, float softcap, float dropout_p"
+)
+
+
+def split(arguments: tuple[Any, ...]) -> tuple[Extras, Options]:
+    """The arguments that SCHEMA describes."""
+    return Extras(*arguments[: len(Extras._fields)]), Options(*arguments[len(Extras._fields) :])
+
+
+def parse(causal: Any, scale: Any, window: Any, softcap: Any, dropout_p: Any) -> Options:
+    if causal not in (False, True, "bottom_right", "top_left"):
+        raise ValueError(f"causal must be False, True, 'bottom_right' or 'top_left', got {causal!r}")
+    left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window(window)
+    scale = None if scale is None else checks.number("scale", scale, -math.inf, math.inf)
+    softcap = 0.0 if softcap is None else checks.number("softcap", softcap, 0, math.inf)
+    dropout_p = checks.number("dropout_p", dropout_p, 0, 1)
+    return Options(left, 0 if causal else right, causal == "top_left", scale, softcap, dropout_p)
+
+
+def _window(window: Any) -> tuple[int, int]:
+    try:
+        left, right = (UNBOUNDED if side is None else operator.index(side) for side in window)
+    except (TypeError, ValueError):
+        raise TypeError(f"window must be a pair (left, right) of integers or None, got {window!r}") from None
+    if min(left, right) < UNBOUNDED:
+        raise ValueError(f"window's sides must be at least 0, or None or -1 for no bound, got {window!r}")
+    return min(left, checks.LONGEST), min(right, checks.LONGEST)

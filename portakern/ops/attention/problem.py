@@ -1,0 +1,138 @@
+"""One call's sizes and options, and the parameters and arguments that they give the kernels' shared headers."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from portakern.dispatch import Site
+from portakern.ops import plans
+from portakern.ops.attention import validation
+from portakern.ops.attention.options import UNBOUNDED, Extras, Options
+
+
+def by_head(tensor: torch.Tensor) -> torch.Tensor:
+    """The kernels' view, [B, H, T, D]. A packed batch is one batch row."""
+    return (tensor[None] if tensor.dim() == 3 else tensor).transpose(1, 2)
+
+
+def allows_tf32(dtype: torch.dtype) -> bool:
+    if dtype != torch.float32:
+        return False
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)  # from torch 2.9 on, the older switch may refuse to be read
+    return matmul.allow_tf32 if precision is None else precision == "tf32"
+
+
+def _dtype(tensor: torch.Tensor | None, otherwise: torch.dtype = torch.int32) -> torch.dtype:
+    return otherwise if tensor is None else tensor.dtype
+
+
+class Problem:
+    def __init__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options) -> None:
+        self.extras, self.options, self.dtype = extras, options, q.dtype
+        self.batch, self.heads, self.queries, self.head_size = by_head(q).shape
+        self.kv_heads, self.value_size = v.shape[-2:]
+        self.group = max(self.heads // max(self.kv_heads, 1), 1)
+        self.page_size = 0 if extras.block_table is None else k.shape[1]
+        self.keys = validation.key_rows(k, extras) if k.numel() else 0
+        self.packed = extras.cu_seqlens_q is not None
+        self.sequences = self.batch if extras.cu_seqlens_q is None else len(extras.cu_seqlens_q) - 1
+        self.scale = self.head_size**-0.5 if options.scale is None else options.scale
+        self.adds_mask = extras.mask is not None and extras.mask.dtype != torch.bool
+
+        # Only the device knows a packed batch's lengths, so tiles are chosen for their mean.
+        parts = max(self.sequences, 1) if self.packed else 1
+        self.usual_queries = plans.ceil_div(self.queries, parts)
+        self.usual_keys = self.keys if self.page_size else plans.ceil_div(self.keys, parts)
+
+    @property
+    def rescores(self) -> bool:
+        """Whether the scale cannot be folded into the softmax's exp2."""
+        biased = self.adds_mask or self.extras.alibi_slopes is not None
+        return biased or self.options.softcap > 0 or self.dtype == torch.float32 or not self.scale > 1e-30
+
+    @property
+    def is_intricate(self) -> bool:
+        """Whether each score takes enough work that a smaller tile must leave registers for it."""
+        return self.extras.mask is not None or self.options.dropout_p > 0 or self.options.softcap > 0
+
+    @property
+    def usual_visible_keys(self) -> int:
+        left, right = self.options.left, self.options.right
+        return (
+            self.usual_keys if UNBOUNDED in (left, right) else min(self.usual_keys, left + right + self.usual_queries)
+        )
+
+    def slots(self, rows: int, tile_rows: int) -> int:
+        """A bound on the tiles in a batch row: see Parts in kernels/attention/sequences.h."""
+        return rows // tile_rows + self.sequences + 2 if self.packed else plans.ceil_div(rows, tile_rows)
+
+    def section(self, site: Site, head_bytes: int, heads: int, jobs_per_head: int, grain: int = 1) -> int:
+        """How many heads' jobs run together: as many as the cache holds, but enough to even out their lengths."""
+        cached = site.device.cache_bytes // 2 // max(head_bytes, 1) * grain
+        balanced = plans.round_up(plans.ceil_div(2 * site.device.multiprocessors, max(jobs_per_head, 1)), grain)
+        total = max(self.batch * heads, 1)
+        sections = max(total // max(cached, balanced), 1)
+        return min(plans.round_up(plans.ceil_div(total, sections), grain), total)
+
+    def sequence_parameters(self) -> dict[str, Hashable]:
+        extras = self.extras
+        return {
+            "packed": self.packed,
+            "window": self.options.left != UNBOUNDED,
+            "key_counts": extras.kv_lens is not None,
+            "query_offset": _dtype(extras.cu_seqlens_q),
+            "key_offset": _dtype(extras.cu_seqlens_k),
+            "key_count": _dtype(extras.kv_lens),
+        }
+
+    def parameters(self, mask_lists: bool = False) -> dict[str, Hashable]:
+        extras = self.extras
+        return {
+            **self.sequence_parameters(),
+            "element": self.dtype,
+            "tf32": allows_tf32(self.dtype),
+            "softcap": self.options.softcap > 0,
+            "alibi": extras.alibi_slopes is not None,
+            "dropout": extras.seed is not None,
+            "sinks": extras.sinks is not None,
+            "mask": extras.mask is not None,
+            "mask_element": _dtype(extras.mask, torch.bool),
+            "mask_lists": mask_lists,
+            "scale_first": self.rescores,
+        }
+
+    def sequence_arguments(self) -> list[Any]:
+        widest = max(self.queries, self.keys)
+        left, right = (widest if side == UNBOUNDED else min(side, widest) for side in self.options[:2])
+        return [*sequence_tensors(self.extras), self.queries, self.keys, left, right, self.options.top_left]
+
+    def scoring_arguments(self) -> list[Any]:
+        mask, slopes, seed = scoring_tensors(self.extras)
+        softcap, dropout_p = self.options.softcap, self.options.dropout_p
+        return [
+            None if mask is None else self.expanded(mask),
+            None if slopes is None else slopes.expand(self.sequences, self.heads),
+            seed,
+            *(self.scale, softcap, self.scale / softcap if softcap else 0.0),
+            *(1 / (1 - dropout_p) if dropout_p < 1 else 0.0, drop_threshold(dropout_p)),
+        ]
+
+    def expanded(self, like_mask: torch.Tensor) -> torch.Tensor:
+        keys = self.keys if self.keys else like_mask.shape[-1] if like_mask.dim() else 1
+        return like_mask.expand(self.batch, self.heads, self.queries, keys)
+
+
+def drop_threshold(dropout_p: float) -> int:
+    return min(round(dropout_p * 2**32), 2**32 - 1)
+
+
+def sequence_tensors(extras: Extras) -> tuple[torch.Tensor | None, ...]:
+    return extras.cu_seqlens_q, extras.cu_seqlens_k, extras.kv_lens
+
+
+def scoring_tensors(extras: Extras) -> tuple[torch.Tensor | None, ...]:
+    return extras.mask, extras.alibi_slopes, extras.seed

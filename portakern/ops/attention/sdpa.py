@@ -1,0 +1,87 @@
+"""Attention with the signature and conventions of torch's scaled_dot_product_attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from portakern import arrays
+from portakern.ops import checks
+from portakern.ops.attention.api import attention
+
+
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """A drop-in for torch's: [..., H, T, D] tensors whose leading dimensions broadcast, and top-left causal masks."""
+    tensors = {"query": query, "key": key, "value": value, **({} if attn_mask is None else {"attn_mask": attn_mask})}
+    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
+        checks.tensors_or_arrays(tensors)
+        options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+        return arrays.call_with_tensors(scaled_dot_product_attention, **tensors, **options)
+    return in_torch_layout(attention, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def in_torch_layout(
+    attend: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    dropout_p: float,
+    is_causal: bool,
+    scale: Any,
+    enable_gqa: bool,
+) -> Any:
+    """Calls `attend`, which is `pk.attention` or its twin."""
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if tensor.dim() < 2:
+            raise ValueError(f"{name} must have shape [..., T, D], got {list(tensor.shape)}")
+    causal: bool | str = "top_left" if is_causal else False
+    if type(mask).__name__ == "CausalBias":  # torch.nn.attention.bias, which is slow to import
+        causal, mask = "top_left" if mask.variant.name == "UPPER_LEFT" else "bottom_right", None
+
+    rank = max(query.dim(), key.dim(), value.dim())
+    q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in (query, key, value))
+    heads, kv_heads = _head_counts(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
+    try:
+        batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+    except RuntimeError:
+        shapes = [list(tensor.shape) for tensor in (query, key, value)]
+        raise ValueError(f"the batch dimensions of query, key and value must broadcast, got shapes {shapes}") from None
+
+    def folded(tensor: torch.Tensor, heads: int) -> torch.Tensor:
+        if 1 < tensor.shape[-3] < heads:  # keys and values that differ in their head counts
+            tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
+        return tensor.expand(*batch, heads, -1, -1).flatten(0, -4)
+
+    if mask is not None:
+        checks.broadcasts("attn_mask", mask, (*batch, heads, q.shape[-2], k.shape[-2]), "[..., H, Tq, Tk]")
+        if len(batch) > 1:
+            mask = _with_rank(mask, q.dim())
+            mask = mask.flatten(0, -4) if math.prod(mask.shape[:-3]) == 1 else folded(mask, mask.shape[-3])
+    q, k, v = (folded(tensor, count).transpose(1, 2) for tensor, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
+    out = attend(q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p).transpose(1, 2)
+    return out.unflatten(0, batch) if rank > 4 else out[(0,) * (4 - rank)]
+
+
+def _with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:
+    return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
+
+
+def _head_counts(query: int, key: int, value: int, enable_gqa: bool) -> tuple[int, int]:
+    heads = query if enable_gqa or query != 1 else max(key, value)
+    for count in (key, value):
+        if count not in (1, heads) and not (enable_gqa and count != 0 and heads % count == 0):
+            wanted = f"divide {heads}" if enable_gqa else f"be {heads} or 1, unless enable_gqa=True"
+            raise ValueError(f"the head counts of key and value must {wanted}, got {key} and {value}")
+    return heads, key if key == value else math.lcm(key, value)

@@ -1,0 +1,109 @@
+"""Rotary position embedding."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from portakern import arrays, dispatch, settings
+from portakern.arguments import VECTOR_BYTES, is_source
+from portakern.ops import checks, plans, registry
+
+_MOST_THREADS = 256
+
+_plans = plans.Plans()
+
+
+def rope(x: Any, cos: Any, sin: Any, *, positions: Any = None, interleaved: bool = False) -> Any:
+    """Rotates the first R features of each head, in fp32.
+
+    Args:
+        x: [B, T, H, D].
+        cos, sin: [P, R / 2], a row for each position.
+        positions: [B, T] or [T], by default 0 to T - 1. One outside the tables gives NaN for that token.
+        interleaved: pairs feature 2i with 2i + 1, and not i with i + R / 2.
+    """
+    tensors = {"x": x, "cos": cos, "sin": sin, **({} if positions is None else {"positions": positions})}
+    if registry.is_direct(*tensors.values()):
+        return _run(x, cos, sin, positions, bool(interleaved), False)
+    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
+        checks.tensors_or_arrays(tensors)
+        return arrays.call_with_tensors(rope, **tensors, interleaved=interleaved)
+    _check(x, cos, sin, positions)
+    for name in ("cos", "sin"):
+        checks.constant(name, tensors[name], "detach it")
+    return _op(x, cos, sin, positions, bool(interleaved), False)
+
+
+def _check(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor | None) -> None:
+    checks.tensor("x", x, checks.FLOATS)
+    checks.rank("x", x, ("B", "T", "H", "D"))
+    checks.tensor("cos", cos, checks.FLOATS)
+    checks.tensor("sin", sin, (cos.dtype,))
+    checks.rank("cos", cos, ("P", "R / 2"))
+    if sin.shape != cos.shape:
+        raise ValueError(f"sin must have cos's shape {list(cos.shape)}, got {list(sin.shape)}")
+    if 2 * cos.shape[1] > x.shape[3]:
+        raise ValueError(
+            f"cos must have at most D / 2 = {x.shape[3] // 2} columns, one for each pair, got {cos.shape[1]}"
+        )
+    if positions is not None:
+        checks.tensor("positions", positions, checks.INDICES)
+        checks.broadcasts("positions", positions, x.shape[:2], "[B, T]")
+    elif cos.shape[0] < x.shape[1]:
+        raise ValueError(f"cos must have a row for each of x's {x.shape[1]} tokens, got {cos.shape[0]}")
+    checks.length("x's B x T", x.shape[0] * x.shape[1])
+    checks.length("x's H x D", x.shape[2] * x.shape[3])
+    checks.same_device(x=x, cos=cos, sin=sin, positions=positions)
+
+
+def _run(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any, interleaved: bool, back: bool) -> Any:
+    tensors = (x, cos, sin, positions)
+    key = (settings.current(), interleaved, back, *map(plans.layout_of, tensors))
+    plan = _plans.get(key) or _plans.add(key, _plan(*tensors, interleaved, back))
+    if positions is not None and checks.reads_indices():
+        checks.values_within("positions", positions, 0, len(cos) - 1)
+    return plan(*tensors)
+
+
+def _plan(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any, interleaved: bool, back: bool) -> Any:
+    _check(x, cos, sin, positions)
+    site, shape, dtype = dispatch.site_of(x.device), tuple(x.shape), x.dtype
+    width = VECTOR_BYTES // x.itemsize
+    if not all(map(is_source, (x, cos, sin))) or cos.shape[1] % width:
+        width = 1
+    runs = shape[2] * plans.ceil_div(shape[3], 2 * width)
+    position = torch.int32 if positions is None else positions.dtype
+    kernel = plans.kernel(
+        "rope", element=dtype, angle=cos.dtype, position=position, interleaved=interleaved, width=width
+    )
+    launch = kernel.prepare(
+        x, cos, sin, None if positions is None else positions.expand(shape[:2]), site.empty(shape, dtype=dtype),
+        -1.0 if back else 1.0, grid=shape[0] * shape[1], block=min(plans.round_up(max(runs, 1), site.target.wave_size), _MOST_THREADS),
+    )  # fmt: skip
+
+    def plan(*tensors: torch.Tensor | None) -> torch.Tensor:
+        y = site.empty(shape, dtype=dtype)
+        launch(*plans.present(*tensors), y)
+        return y
+
+    return plan
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.interleaved, ctx.back = inputs[4:]
+
+
+def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    return _op(gradient, *ctx.saved_tensors, ctx.interleaved, not ctx.back), None, None, None, None, None
+
+
+_op = registry.register(
+    "rope(Tensor x, Tensor cos, Tensor sin, Tensor? positions, bool interleaved, bool back) -> Tensor",
+    _run,
+    lambda x, *_: x.new_empty(x.shape),
+    _save,
+    _differentiate,
+)
