@@ -131,7 +131,7 @@ def test_a_case_that_hangs_fails_and_an_interrupt_keeps_the_results(use_cases, m
             raise KeyboardInterrupt
 
     run = runner.run(plan.make(["host"]), listener)
-    assert outcomes(run["series"][0]) == {"fine": "passed", "hangs": "failed"}
+    assert outcomes(run["series"][0]) == {"fine": "passed", "hangs": "failed", "inexact": "skipped"}
     assert not run["complete"]
 
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 from toolchains import require
 
+import portakern as pk
 from portakern import suite
 from portakern.compilers import cxx
 
@@ -75,8 +76,8 @@ def test_suite_with_shuffled_lanes(preloaded, target, cases):
 
 
 @pytest.mark.parametrize(("memory", "kind"), [("args.data", "heap"), ("shared.values", "heap"), ("own", "stack")])
-def test_a_read_one_past_the_end_is_caught(preloaded, memory, kind):
-    done = python(OVERRUN, memory, **preloaded)
+def test_a_read_one_past_the_end_is_caught(preloaded, tmp_path, memory, kind):
+    done = python(OVERRUN, memory, **preloaded, TMPDIR=str(tmp_path))  # it leaves its libraries behind
     assert done.returncode != 0
     assert done.stdout == "survived 31\n"
     assert f"AddressSanitizer: {kind}-buffer-overflow" in done.stderr
@@ -91,5 +92,5 @@ def test_a_missing_preload_is_an_error_that_gives_the_variables(preloaded):
 
 def test_the_variable_is_0_or_1(monkeypatch):
     monkeypatch.setenv("PORTAKERN_SANITIZE", "thread")
-    with pytest.raises(ValueError, match="PORTAKERN_SANITIZE must be 0 or 1, got 'thread'"):
+    with pytest.raises(pk.ToolchainError, match="PORTAKERN_SANITIZE must be 0 or 1, got 'thread'"):
         cxx.find.__wrapped__()

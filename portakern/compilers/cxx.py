@@ -82,7 +82,7 @@ class Cxx(Compiler):
 def find() -> Cxx:
     sanitize = os.environ.get("PORTAKERN_SANITIZE", "").strip()
     if sanitize not in ("", "0", "1"):
-        raise ValueError(f"PORTAKERN_SANITIZE must be 0 or 1, got {sanitize!r}")
+        raise ToolchainError(f"PORTAKERN_SANITIZE must be 0 or 1, got {sanitize!r}")
     if named := shlex.split(os.environ.get("CXX", "")):
         return Cxx(named, sanitize == "1")
     for name in ("g++", "clang++", "c++"):

@@ -21,6 +21,7 @@ from portakern.matrix.worker import StepError, Worker
 # Told of each step's results as they come, with their series, and whether they are the last of their op.
 Listener = Callable[[Series, list[Result], bool], None]
 
+_INTERRUPTED = "the run was interrupted"
 _PACKAGES = ("portakern", "numpy", "cuda-bindings", "hip-python", "pyopencl")
 
 
@@ -67,25 +68,40 @@ def _steps(plan: Plan, job: Job) -> Iterator[tuple[str, str, Callable[..., list[
 
 
 def _fill(series: Series, plan: Plan, job: Job, worker: Worker, listener: Listener) -> None:
-    obstacle: tuple[Status, str] | None = ("skipped", job.unavailable) if job.unavailable else None
-    if obstacle is None:
-        try:
-            series["by"] = worker.call(checks.describe, job)
-        except (ToolchainError, StepError) as error:
-            obstacle = _outcome_of(error)
-    steps = list(_steps(plan, job))
-    for number, (op, name, step, argument) in enumerate(steps, 1):
-        try:
-            results = [checks.result(op, name, *obstacle)] if obstacle else worker.call(step, job, argument)
-        except (ToolchainError, StepError) as error:
-            results = [checks.result(op, name, *_outcome_of(error))]
-        series["results"] += results
-        listener(series, results, number == len(steps) or steps[number][0] != op)
-        if not obstacle and job.device != "cpu" and any(result["status"] == "failed" for result in results):
+    steps, done = list(_steps(plan, job)), 0
+    try:
+        obstacle = _begin(series, job, worker)
+        for op, name, step, argument in steps:
             try:
-                worker.call(checks.require_usable, job)
-            except StepError:
-                worker.stop()
+                results = [checks.result(op, name, *obstacle)] if obstacle else worker.call(step, job, argument)
+            except (ToolchainError, StepError) as error:
+                results = [checks.result(op, name, *_outcome_of(error))]
+            series["results"] += results
+            done += 1
+            listener(series, results, done == len(steps) or steps[done][0] != op)
+            if not obstacle and job.device != "cpu" and any(result["status"] == "failed" for result in results):
+                _replace_if_spoilt(worker, job)
+    except KeyboardInterrupt:  # half an op's cases must not read as a level reached
+        series["results"] += [checks.result(op, name, "skipped", _INTERRUPTED) for op, name, *_ in steps[done:]]
+        raise
+
+
+def _begin(series: Series, job: Job, worker: Worker) -> tuple[Status, str] | None:
+    """Returns the outcome of all the job's steps, if none of them can run."""
+    if job.unavailable:
+        return "skipped", job.unavailable
+    try:
+        series["by"] = worker.call(checks.describe, job)
+    except (ToolchainError, StepError) as error:
+        return _outcome_of(error)
+    return None
+
+
+def _replace_if_spoilt(worker: Worker, job: Job) -> None:
+    try:
+        worker.call(checks.require_usable, job)
+    except StepError:
+        worker.stop()
 
 
 def _outcome_of(error: Exception) -> tuple[Status, str]:
