@@ -28,9 +28,11 @@ template <int Threads, class Walks, class... Rings> class FeedBase {
   template <int I> using RingAt = Plain<decltype(get<I>(unevaluated<Tuple<Rings...>&>()))>;
   template <int I> using Share = VectorShare<typename RingAt<I>::Tile, Threads>;
   template <int I> static constexpr bool is_staged = RingAt<I>::stages > 0;
+  template <int I> static constexpr bool is_single = Plain<decltype(get<I>(unevaluated<Walks&>()))>::is_single;
+  template <int I> static constexpr bool streams = is_staged<I> && !is_single<I>;
 
   template <int I> PK_DEVICE bool has_room_for(int tile) const {
-    return !is_staged<I> || tile < progress_[I].reusable + RingAt<I>::stages;
+    return !streams<I> || tile < progress_[I].reusable + RingAt<I>::stages;
   }
 
   // Recomputing a copy's addresses is cheaper than the registers that would keep them all through the kernel's loop.
@@ -54,6 +56,10 @@ class AsyncFeed : public FeedBase<Threads, Walks, Rings...> {
 
  public:
   PK_DEVICE AsyncFeed(Tuple<Slots<Rings>...>& slots, const Walks& walks) : Base(slots, walks) {
+    repeat<Base::rings>([&](auto ring) {
+      constexpr int I = decltype(ring)::value;
+      if constexpr (Base::template is_staged<I> && Base::template is_single<I>) start_next<I>();
+    });
     int deepest = 1;
     ((deepest = max(deepest, Rings::stages - 1)), ...);
     PK_ROLLED for (int round = 0; round < deepest; ++round) refill();
@@ -61,7 +67,7 @@ class AsyncFeed : public FeedBase<Threads, Walks, Rings...> {
 
   template <int... I> PK_DEVICE void acquire() {
     // A ring may be too short to run ahead.
-    if (((Base::template is_staged<I> && progress_[I].started == progress_[I].acquired) || ...)) {
+    if (((Base::template streams<I> && progress_[I].started == progress_[I].acquired) || ...)) {
       this->barrier();
       refill();
     }
@@ -84,7 +90,7 @@ class AsyncFeed : public FeedBase<Threads, Walks, Rings...> {
   PK_DEVICE void refill() {
     repeat<Base::rings>([&](auto ring) {
       constexpr int I = decltype(ring)::value;
-      if constexpr (Base::template is_staged<I>) start_next<I>();
+      if constexpr (Base::template streams<I>) start_next<I>();
     });
     Copy::commit();
   }
@@ -92,10 +98,10 @@ class AsyncFeed : public FeedBase<Threads, Walks, Rings...> {
   template <int I> PK_DEVICE void start_next() {
     const int next = progress_[I].started;
     if (next >= get<I>(this->walks_).count || !this->template has_room_for<I>(next)) return;
-    const auto from = get<I>(this->walks_).view(next);
-    auto& to = get<I>(this->slots_)[next];
-    Base::template Share<I>::for_each(this->thread(), [&](int, int row, int col) {
-      Copy::start_or_zero(to.at(row, col), from.at(row, col), row < from.rows && col < from.cols);
+    using Share = typename Base::template Share<I>;
+    const uint32 thread = this->thread();
+    Share::for_each_source(thread, get<I>(this->walks_).view(next), [&](int n, const auto* from, bool exists) {
+      Copy::start_or_zero(Share::place(thread, get<I>(this->slots_)[next], n), from, exists);
     });
     ++progress_[I].started;
   }
@@ -121,7 +127,7 @@ class RegisterFeed : public FeedBase<Threads, Walks, Rings...> {
     if (!(this->template has_room_for<I>(progress_[I].acquired) && ...)) this->barrier();
     (deliver<I>(), ...);
     this->barrier();
-    (fetch<I>(), ...);
+    ((Base::template streams<I> ? fetch<I>() : void()), ...);
   }
 
  private:
@@ -130,17 +136,18 @@ class RegisterFeed : public FeedBase<Threads, Walks, Rings...> {
     get<I>(in_flight_) = {};
     if (!Base::template is_staged<I> || progress_[I].acquired >= get<I>(this->walks_).count) return;
     const auto from = get<I>(this->walks_).view(progress_[I].acquired);
-    Base::template Share<I>::for_each(this->thread(), [&](int n, int row, int col) {
-      if (row < from.rows && col < from.cols) get<I>(in_flight_).part[n] = load_vector<Part::size>(from.at(row, col));
+    Base::template Share<I>::for_each_source(this->thread(), from, [&](int n, const auto* address, bool exists) {
+      if (exists) get<I>(in_flight_).part[n] = load_vector<Part::size>(address);
     });
   }
 
   template <int I> PK_DEVICE void deliver() {
     if constexpr (Base::template is_staged<I>) {
       auto& to = get<I>(this->slots_)[progress_[I].acquired];
-      Base::template Share<I>::for_each(this->thread(), [&](int n, int row, int col) {
-        store_vector(to.at(row, col), get<I>(in_flight_).part[n]);
-      });
+      using Share = typename Base::template Share<I>;
+      const uint32 thread = this->thread();
+      PK_UNROLL for (int n = 0; n < Share::count; ++n)
+        if (Share::has_row(thread, n / Share::col_passes)) store_vector(Share::place(thread, to, n), get<I>(in_flight_).part[n]);
     }
     ++progress_[I].acquired;
   }

@@ -90,6 +90,7 @@ template <int Pending> void wgmma_wait() {
 }
 
 template <class T> void pin(T&) {}
+template <class T> T* in_shared(T* pointer) { return pointer; }
 inline void fence_async_proxy() {}
 template <int Count> void give_up_registers() { static_assert(Count >= 24 && Count <= 256 && Count % 8 == 0); }
 template <int Count> void take_registers() { give_up_registers<Count>(); }

@@ -41,10 +41,9 @@ struct Atom : detail::KnownLayoutAtom<detail::MmaLayout> {
     using T = typename Tile::Element;
     static_assert(KMajor || sizeof(T) == 2, "int8 factors must have K along their rows");
     const int quarter = uint32(lane) / 8, row = uint32(lane) % 8;
-    line += 8 * line_half<S>(quarter);
-    k += vector_size<T> * k_half<S>(quarter);
+    const int my_line = 8 * line_half<S>(quarter), my_k = vector_size<T> * k_half<S>(quarter);
     Operand<T, S> operand;
-    isa::ldmatrix<!KMajor>(operand.word, KMajor ? tile.at(line + row, k) : tile.at(k + row, line));
+    isa::ldmatrix<!KMajor>(operand.word, KMajor ? tile.at(line, k, my_line + row, my_k) : tile.at(k, line, my_k + row, my_line));
     return operand;
   }
 

@@ -36,7 +36,7 @@ template <class TeamType, class... Rings> class Pipeline {
   static_assert(((Rings::stages > 0) && ...), "with a copy engine, every ring needs a stage");
   // Registers move between whole warpgroups, and a single group can have all it may address anyway.
   static constexpr bool moves_registers = TeamType::waves % 4 == 0 && TeamType::waves > 4;
-  static constexpr int producer_registers = TeamType::waves == 8 ? 40 : 32;
+  static constexpr int producer_registers = TeamType::waves == 8 ? 24 : 32;
 
  public:
   static constexpr int threads = TeamType::threads + (moves_registers ? 4 : 1) * wave_size;
@@ -66,7 +66,9 @@ template <class TeamType, class... Rings> class Pipeline {
    public:
     PK_DEVICE explicit Feed(Pipeline& pipeline) : pipeline_(pipeline) {}
     template <int... I> PK_DEVICE void acquire() { (get<I>(pipeline_.handovers_).wait_until_full(acquired_[I]++), ...); }
-    template <int I> PK_DEVICE const auto& newest() const { return get<I>(pipeline_.slots_)[acquired_[I] - 1]; }
+    template <int I> PK_DEVICE const auto& newest() const {
+      return *isa::in_shared(&get<I>(pipeline_.slots_)[acquired_[I] - 1]);
+    }
     template <int I> PK_DEVICE void release() { get<I>(pipeline_.handovers_).hand_back(released_[I]++); }
 
    private:

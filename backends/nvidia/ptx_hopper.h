@@ -14,6 +14,9 @@ template <int Pending> PK_DEVICE void wgmma_wait() {
 PK_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 PK_DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
 
+// Tells the compiler where a pointer leads, which it loses track of through the pipeline.
+template <class T> PK_DEVICE T* in_shared(T* pointer) { return static_cast<T*>(__cvta_shared_to_generic(shared_address(pointer))); }
+
 // Makes this thread's writes to shared memory visible to wgmma and to the copy engine.
 PK_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

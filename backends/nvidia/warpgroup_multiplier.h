@@ -85,8 +85,9 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
     constexpr auto type = detail::input_type<T>;
     constexpr int depth = Atom::depth<T>;
     static_assert(sizeof(T) == 2 || B::is_transposed, "int8 factors must have K along their rows");
-    static_assert(B::is_transposed || 16 * Acc::col_blocks % Plain<decltype(b.stored())>::panel_cols == 0,
-                  "a column split must not cut a panel of the right factor");
+    constexpr int width = 16 * Acc::col_blocks, panel = Plain<decltype(b.stored())>::panel_cols;
+    static_assert(B::is_transposed || width % panel == 0 || panel % width == 0,
+                  "a wave's columns must be whole panels of the right factor, or lie within one");
 
     if constexpr (Add) pin(sum);
     isa::wgmma_fence();

@@ -29,13 +29,12 @@ struct Elements {
   const Args& args;
   const Job& job;
   const Step step;
-  const Statistics& statistics;
   Scores slope_of_cap;
 
   PK_DEVICE Pair pair(pk::Position at) const { return {step.head, step.first_query + at.col, step.first_key + at.row}; }
 
   // Turns products into weights. A dropped weight is marked by its sign.
-  PK_DEVICE void weigh(Scores& scores) {
+  PK_DEVICE void weigh(Scores& scores, const Statistics& statistics) {
     const Sequence& sequence = job.sequence;
     if (SCALE_FIRST)
       team.for_each(scores, slope_of_cap, [&](float& s, float& slope, pk::Position at) {
@@ -65,7 +64,7 @@ struct Elements {
   }
 
   // Turns dP into dS.
-  PK_DEVICE void differentiate(Scores& gradients, const Scores& weights) const {
+  template <class Weights> PK_DEVICE void differentiate(Scores& gradients, const Weights& weights, const Statistics& statistics) const {
     team.for_each(gradients, weights, [&](float& g, float p, pk::Position at) {
       if (DROPOUT) g = p < 0.0f ? 0.0f : g * args.scoring.kept_scale, p = pk::abs(p);
       g = p * ((LONE_KEYS ? 0.0f : g) - *statistics.at(delta_row, at.col));
@@ -101,22 +100,23 @@ PK_KERNEL(attention_backward, Args, Shared, Pipeline::threads, RESIDENT) {
     if (job.steps() > 0) FOR_KEYS ? pk::acquire(k, v) : pk::acquire(q, dout, statistics);
     PK_ROLLED for (int n = 0; n < job.steps(); ++n) {
       FOR_KEYS ? pk::acquire(q, dout, statistics) : pk::acquire(k, v);
-      Elements elements{team, args, job, job.step(args, n), statistics.tile()};
+      Elements elements{team, args, job, job.step(args, n)};
       Scores p, ds;
       Team::Operand<ELEMENT, KEYS, QUERIES> p_factor, ds_factor;
 
       team.multiply(p, k.tile(), pk::transposed(q.tile()));
       team.multiply(ds, v.tile(), pk::transposed(dout.tile()));
       team.wait<1>(p);
-      elements.weigh(p);
+      elements.weigh(p, statistics.tile());
+      const auto kept_p = team.rounded<pk::Select<(VARIANT & 8) != 0, ELEMENT, float>>(p);
 #if VARIANT & 2
       team.wait(ds);
-      elements.differentiate(ds, p);
+      elements.differentiate(ds, kept_p, statistics.tile());
       if (FOR_KEYS) team.to_operand(p_factor, elements.surviving(p)), team.mma(dv, p_factor, slice_of(dout));
 #else
       if (FOR_KEYS) team.to_operand(p_factor, elements.surviving(p)), team.mma(dv, p_factor, slice_of(dout));
       team.wait<FOR_KEYS>(ds);
-      elements.differentiate(ds, p);
+      elements.differentiate(ds, kept_p, statistics.tile());
 #endif
       if (FOR_KEYS) team.to_operand(ds_factor, ds);
 #if VARIANT & 4

@@ -65,19 +65,25 @@ struct Job {
             (PACKED ? first_slot : 0) + query_tile, stop.reads_mask};
   }
 
+  // The tiles at corner_of(Step) for every step, or with Kept for the first alone.
+  template <bool Kept, class Source, class F>
+  PK_DEVICE auto walk(const Args& args, const Source& source, int end_row, F corner_of) const {
+    const auto all = source.tiles(steps(), [&args, job = *this, corner_of](int n) { return corner_of(job.step(args, n)); });
+    const auto cut = all.before_row(PACKED || KEY_COUNTS ? end_row : all.end_row);
+    if constexpr (Kept) return cut.once(steps() > 0);
+    else return cut;
+  }
+
   PK_DEVICE auto loads(const Args& args) const {
-    const int once = route.count > 0, key_tiles = FOR_KEYS ? once : steps(), query_tiles = FOR_KEYS ? steps() : once;
-    const auto corners = [&](auto corner_of) { return [&args, job = *this, corner_of](int n) { return corner_of(job.step(args, n)); }; };
     const Sequence s = sequence;
-    const auto keys = corners([s](Step at) { return pk::corner(s.batch(), at.head / GROUP, s.key_row(at.first_key), 0); });
-    const auto queries = corners([s](Step at) { return pk::corner(s.batch(), at.head, s.query_row(at.first_query), 0); });
-    const auto statistics = corners([s](Step at) { return pk::corner(s.batch(), at.head, at.slot * statistic_rows, 0); });
-    const auto before = [](auto walk, int row) { return PACKED || KEY_COUNTS ? walk.before_row(row) : walk; };
-    return pk::loads(before(args.q.tiles(query_tiles, queries), s.query_row(s.queries)),
-                     before(args.out_gradient.tiles(query_tiles, queries), s.query_row(s.queries)),
-                     args.statistics.tiles(query_tiles, statistics),
-                     before(args.k.tiles(key_tiles, keys), s.key_row(s.keys)),
-                     before(args.v.tiles(key_tiles, keys), s.key_row(s.keys)));
+    const auto keys = [s](Step at) { return pk::corner(s.batch(), at.head / GROUP, s.key_row(at.first_key), 0); };
+    const auto queries = [s](Step at) { return pk::corner(s.batch(), at.head, s.query_row(at.first_query), 0); };
+    const auto statistics = [s](Step at) { return pk::corner(s.batch(), at.head, at.slot * statistic_rows, 0); };
+    return pk::loads(walk<!FOR_KEYS>(args, args.q, s.query_row(s.queries), queries),
+                     walk<!FOR_KEYS>(args, args.out_gradient, s.query_row(s.queries), queries),
+                     walk<!FOR_KEYS>(args, args.statistics, args.statistics.size(2), statistics),
+                     walk<FOR_KEYS>(args, args.k, s.key_row(s.keys), keys),
+                     walk<FOR_KEYS>(args, args.v, s.key_row(s.keys), keys));
   }
 
   // Keys that are not in use get zeros.

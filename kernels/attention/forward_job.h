@@ -88,11 +88,11 @@ struct Job {
 
   template <class Source> PK_DEVICE auto query_tile(const Source& source) const {
     if constexpr (PACKS_HEADS) {
-      return source.tile_at(0, 0, 0, 0).down(route.count > 0).gathered(rows(), [job = *this](pk::Corner<4> at) {
+      return source.tile_at(0, 0, 0, 0).once(route.count > 0).gathered(rows(), [job = *this](pk::Corner<4> at) {
         return pk::corner(job.sequence.batch(), job.head(at.row()), job.sequence.query_row(job.query(at.row())), at.col());
       });
     } else {
-      return source.tile_at(sequence.batch(), first_head, sequence.query_row(first_row), 0).down(route.count > 0);
+      return source.tile_at(sequence.batch(), first_head, sequence.query_row(first_row), 0).once(route.count > 0);
     }
   }
 

@@ -15,6 +15,11 @@ template <class T, int RowBlocks, int ColBlocks> struct RegisterTile {
   T x[RowBlocks][ColBlocks][Atom::elements];
 };
 
+template <class T, int RowBlocks, int ColBlocks> struct RoundedTile {
+  static constexpr int row_blocks = RowBlocks, col_blocks = ColBlocks;
+  Vector<T, Atom::elements> x[RowBlocks][ColBlocks];
+};
+
 // A value for each row of a tile. Each lane that shares the row has its own copy.
 template <int RowBlocks> struct RowVector {
   float x[RowBlocks * Atom::slots];

@@ -56,17 +56,29 @@ PK_DEVICE void call_with_readers(Work& work, const Job& job, TeamType& team, Fee
 template <class Tile, int Threads> struct VectorShare {
   static constexpr int width = vector_size<typename Tile::Element>;
   static constexpr int per_row = power_of_two_in(Tile::cols / width, 8), rows_at_once = Threads / per_row;
-  static constexpr int row_passes = ceil_div(Tile::rows, rows_at_once), col_passes = Tile::cols / (per_row * width);
+  static constexpr int cols_at_once = per_row * width;
+  static constexpr int row_passes = ceil_div(Tile::rows, rows_at_once), col_passes = Tile::cols / cols_at_once;
   static constexpr int count = row_passes * col_passes;
 
-  // Calls f(number of the vector in this thread's share, row, col).
-  template <class F> static PK_DEVICE void for_each(uint32 thread, F f) {
-    PK_UNROLL for (int i = 0; i < row_passes; ++i) {
-      const int row = i * rows_at_once + thread / per_row;
-      if (Tile::rows % rows_at_once == 0 || row < Tile::rows) {
-        PK_UNROLL for (int j = 0; j < col_passes; ++j) f(i * col_passes + j, row, (j * per_row + thread % per_row) * width);
-      }
+  // Calls f(number of the vector in this thread's share, its address in the view, whether it is inside the view).
+  template <class ViewType, class F> static PK_DEVICE void for_each_source(uint32 thread, const ViewType& view, F f) {
+    auto mine = view.from(thread / per_row, thread % per_row * width);
+    PK_UNROLL for (int i = 0; i < row_passes; ++i, mine = mine.from(rows_at_once, 0)) {
+      if (!has_row(thread, i)) continue;
+      const auto* row = mine.at(0, 0);
+      PK_UNROLL for (int j = 0; j < col_passes; ++j)
+        f(i * col_passes + j, row + j * cols_at_once, mine.rows > 0 && j * cols_at_once < mine.cols);
     }
+  }
+
+  // Where vector `n` of this thread's share goes.
+  static PK_DEVICE auto* place(uint32 thread, Tile& tile, int n) {
+    const int row = n / col_passes * rows_at_once;
+    return tile.at(row / 8 * 8, n % col_passes * cols_at_once, row % 8 + thread / per_row, thread % per_row * width);
+  }
+
+  static PK_DEVICE bool has_row(uint32 thread, int pass) {
+    return Tile::rows % rows_at_once == 0 || pass * rows_at_once + thread / per_row < Tile::rows;
   }
 };
 

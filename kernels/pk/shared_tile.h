@@ -18,6 +18,17 @@ template <class T, int Rows, int Cols, int PanelBytes, bool Swizzled> struct ali
   // Each aligned group of vector_size<T> columns is contiguous.
   PK_DEVICE T* at(int row, int col) { return data + offset(row, col); }
   PK_DEVICE const T* at(int row, int col) const { return data + offset(row, col); }
+
+  // The same for a place within the block whose corner is at (block_row, block_col): a multiple of 8 rows,
+  // and of a power of two above `col`. Written so that all the blocks share a lane's part of the arithmetic.
+  PK_DEVICE T* at(int block_row, int block_col, int row, int col) {
+    const uint32 within = offset(row, col) * uint32(sizeof(T)) ^ uint32(block_col) % panel_cols * uint32(sizeof(T));
+    return reinterpret_cast<T*>(reinterpret_cast<uint8*>(data + offset(0, block_col & -panel_cols) + block_row * panel_cols) + within);
+  }
+  PK_DEVICE const T* at(int block_row, int block_col, int row, int col) const {
+    return const_cast<PanelTile*>(this)->at(block_row, block_col, row, col);
+  }
+
   PK_DEVICE const PanelTile& stored() const { return *this; }
 
   static PK_DEVICE constexpr int offset(uint32 row, uint32 col) {
@@ -41,6 +52,7 @@ template <class ViewType, int Rows, int Cols> struct UnstagedTile {
   PK_DEVICE const float* at(int row, int col) const {
     return view.at(min(row, view.rows - 1), first_col + col < view.cols ? first_col + col : col % vector_size<float>);
   }
+  PK_DEVICE const float* at(int block_row, int block_col, int row, int col) const { return at(block_row + row, block_col + col); }
   PK_DEVICE const UnstagedTile& stored() const { return *this; }
 };
 
@@ -72,6 +84,7 @@ template <class T, int Rows, int Cols> struct alignas(128) SharedRows {
 
   PK_DEVICE T* at(int row, int col) { return data + row * Cols + col; }
   PK_DEVICE const T* at(int row, int col) const { return data + row * Cols + col; }
+  PK_DEVICE T* at(int block_row, int block_col, int row, int col) { return at(block_row + row, block_col + col); }
 };
 
 // Slice number `n` of a tile that is cut into slices of Width columns.

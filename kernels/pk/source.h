@@ -27,13 +27,17 @@ template <int Rank> struct EvenSteps {
   }
 };
 
+template <class Corners> struct Once : Corners {};
+template <class Corners> constexpr bool is_once = false;
+template <class Corners> constexpr bool is_once<Once<Corners>> = true;
+
 }  // namespace detail
 
 // `count` tiles of a Source, in the order in which they will be acquired.
 template <class SourceType, class Corners, class Gather = detail::NoGather> struct Walk {
   using Tile = typename SourceType::Tile;
   static constexpr int rank = SourceType::rank;
-  static constexpr bool gathers = !is_same<Gather, detail::NoGather>;
+  static constexpr bool gathers = !is_same<Gather, detail::NoGather>, is_single = detail::is_once<Corners>;
 
   const SourceType* source;
   int count;
@@ -44,6 +48,11 @@ template <class SourceType, class Corners, class Gather = detail::NoGather> stru
   PK_DEVICE Walk down(int tiles) const { return {source, tiles, {corner_of.first, Tile::rows, 0}, end_row, gather}; }
   PK_DEVICE Walk across(int tiles) const { return {source, tiles, {corner_of.first, 0, Tile::cols}, end_row, gather}; }
   PK_DEVICE Walk before_row(int row) const { return {source, count, corner_of, min(end_row, row), gather}; }
+
+  // The first tile alone, or none. Knowing that, a pipeline leaves the ring out of the kernel's loop.
+  PK_DEVICE Walk<SourceType, detail::Once<Corners>, Gather> once(bool wanted) const {
+    return {source, wanted, {corner_of}, end_row, gather};
+  }
 
   // Walks a matrix of `rows` rows that lie scattered: where(Corner) gives the place of a row in the Source.
   // It may be asked about rows past the end. The Source's Run says how many rows stay together.

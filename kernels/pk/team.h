@@ -73,17 +73,20 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
   // Calls f(element&, Position) on this lane's share.
   template <class Acc, class F> PK_DEVICE void for_each(Acc& tile, F f) const {
+    const Team me = afresh();
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
       PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
-        PK_UNROLL for (int e = 0; e < Atom::elements; ++e) f(tile.x[i][j][e], position<Acc>(i, j, e));
+        PK_UNROLL for (int e = 0; e < Atom::elements; ++e) f(tile.x[i][j][e], me.template position<Acc>(i, j, e));
   }
 
   // Calls f(element&, other's element, Position).
   template <class Acc, class Other, class F> PK_DEVICE void for_each(Acc& tile, Other& other, F f) const {
     static_assert(Acc::row_blocks == Other::row_blocks && Acc::col_blocks == Other::col_blocks, "shapes differ");
+    const Team me = afresh();
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
       PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
-        PK_UNROLL for (int e = 0; e < Atom::elements; ++e) f(tile.x[i][j][e], other.x[i][j][e], position<Acc>(i, j, e));
+        PK_UNROLL for (int e = 0; e < Atom::elements; ++e)
+          f(tile.x[i][j][e], other.x[i][j][e], me.template position<Acc>(i, j, e));
   }
 
   template <class Acc> PK_DEVICE void fill(Acc& tile, typename Acc::Element value) const {
@@ -103,6 +106,15 @@ template <int WaveRows, int WaveCols = 1> class Team {
     PK_UNROLL for (int i = 0; i < RowBlocks; ++i) atom().reduce_rows(rows.x + i * Atom::slots, op);
   }
 
+  // A copy in as few registers as T needs, which for_each() can read beside another tile.
+  template <class T, class Acc> PK_DEVICE auto rounded(const Acc& tile) const {
+    RoundedTile<T, Acc::row_blocks, Acc::col_blocks> copy;
+    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
+      PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
+        copy.x[i][j] = Vector<T, Atom::elements>::of([&](int e) { return tile.x[i][j][e]; });
+    return copy;
+  }
+
   // Rounds an accumulator into the left factor of another product.
   template <class A, class Acc> PK_DEVICE void to_operand(A& operand, const Acc& tile) const {
     static_assert(WaveCols == 1, "a left factor needs whole rows, so the team must not split columns");
@@ -120,10 +132,11 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
   // Into a shared tile. Other waves, and products, may read it after the next sync().
   template <class Shared, class Acc> PK_DEVICE void store(Shared& to, const Acc& tile) const {
+    const Team me = afresh();
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
       PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j) {
         const Placement place = placement<Acc>();
-        store_block(to, place.row + i * place.row_step, place.col + 16 * j, [&](int e) { return tile.x[i][j][e]; });
+        me.store_block(to, place.row + i * place.row_step, place.col + 16 * j, [&](int e) { return tile.x[i][j][e]; });
       }
   }
 
@@ -136,10 +149,12 @@ template <int WaveRows, int WaveCols = 1> class Team {
     const bool vectorised = to.is_vectorised();
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
       PK_UNROLL for (int first = 0; first < Acc::col_blocks; first += span) {
+        const Team me = afresh();
         PK_UNROLL for (int j = first; j < first + span; ++j)
-          store_block(staged, 0, 16 * (j - first), [&](int e) { return f(tile.x[i][j][e], position<Acc>(i, j, e)); });
+          me.store_block(staged, 0, 16 * (j - first),
+                         [&](int e) { return f(tile.x[i][j][e], me.template position<Acc>(i, j, e)); });
         sync_wave();
-        copy_out(to.from(place.row + i * place.row_step, place.col + 16 * first), staged, vectorised);
+        me.copy_out(to.from(place.row + i * place.row_step, place.col + 16 * first), staged, vectorised);
         sync_wave();
       }
   }
@@ -176,6 +191,13 @@ template <int WaveRows, int WaveCols = 1> class Team {
  private:
   PK_DEVICE const Atom& atom() const { return engine_.atom; }
 
+  // A copy whose positions are worked out afresh. Hoisted out of a kernel's loop, they would crowd its registers.
+  PK_DEVICE Team afresh() const {
+    Team copy = *this;
+    copy.engine_.atom.lane = copy.lane_ = opaque(lane_) % wave_size;
+    return copy;
+  }
+
   // Consecutive waves take consecutive blocks of 16 rows, which is what a product over several waves needs.
   template <class Acc> PK_DEVICE Placement placement() const {
     return {wave_ % WaveRows * 16, WaveRows * 16, WaveCols == 1 ? 0 : wave_ / WaveRows * Acc::col_blocks * 16};
@@ -201,7 +223,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
     using T = typename Shared::Element;
     constexpr int run = min(Atom::run, vector_size<T>);
     PK_UNROLL for (int e = 0; e < Atom::elements; e += run) {
-      T* address = to.at(row + atom().row(e), col + atom().col(e));
+      T* address = to.at(row, col, atom().row(e), atom().col(e));
       if constexpr (run == 1) *address = convert<T>(element(e));
       else store_vector(address, Vector<T, run>::of([&](int n) { return element(e + n); }));
     }

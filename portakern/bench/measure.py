@@ -23,6 +23,7 @@ class Contest:
     error_share: Callable[[Any], float]  # of our result
     operations: float = 0
     moved_bytes: float = 0
+    peer_work: dict[str, float] = field(default_factory=dict)  # as a multiple of ours, where it differs
     timer: Callable[[Call, torch.device], float] = timing.microseconds
 
 
@@ -42,7 +43,7 @@ class Result:
     rate: str = ""
     error_share: float | None = None
     peer_microseconds: dict[str, float] = field(default_factory=dict)
-    speedups: dict[str, float] = field(default_factory=dict)  # the peer's time over ours
+    speedups: dict[str, float] = field(default_factory=dict)  # our rate over the peer's
     skipped_peers: dict[str, str] = field(default_factory=dict)
 
 
@@ -67,7 +68,7 @@ def measure(row: Row, device: torch.device) -> Result:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 result.peer_microseconds[name] = contest.timer(peer, device)
-            result.speedups[name] = result.peer_microseconds[name] / took
+            result.speedups[name] = result.peer_microseconds[name] / contest.peer_work.get(name, 1) / took
         except (ImportError, RuntimeError, AssertionError) as refusal:
             result.skipped_peers[name] = str(refusal).partition("\n")[0] or type(refusal).__name__
     return result

@@ -99,7 +99,7 @@ def _backward_tilings(target: Target, problem: Problem) -> Iterator[BackwardTile
 
     if target.asynchronous_products and not is_float:
         if head <= 128 and not problem.is_intricate:
-            yield BackwardTiles(head, width, 8192 // head, 128, 8, query_stages=2, buffers=2)
+            yield BackwardTiles(head, width, 8192 // head, 128, 8, query_stages=2, buffers=2, variant=10 * (head == 64))
         yield BackwardTiles(head, 64, 64, 64, 4, query_stages=2, buffers=2)
     if not (target.bulky_operands or is_float):
         stages = 1 if target.prefetches_in_registers else 2
