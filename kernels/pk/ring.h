@@ -63,7 +63,7 @@ template <class Tile, int Threads> struct VectorShare {
   // Calls f(number of the vector in this thread's share, its address in the view, whether it is inside the view).
   template <class ViewType, class F> static PK_DEVICE void for_each_source(uint32 thread, const ViewType& view, F f) {
     auto mine = view.from(thread / per_row, thread % per_row * width);
-    PK_UNROLL for (int i = 0; i < row_passes; ++i, mine = mine.from(rows_at_once, 0)) {
+    PK_UNROLL for (int i = 0; i < row_passes; ++i, mine.skip_rows(rows_at_once)) {
       if (!has_row(thread, i)) continue;
       const auto* row = mine.at(0, 0);
       PK_UNROLL for (int j = 0; j < col_passes; ++j)

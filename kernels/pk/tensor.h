@@ -11,6 +11,7 @@ template <class T> struct View {
 
   PK_DEVICE T* at(int row, int col) const { return data + row * row_stride + col; }
   PK_DEVICE View from(int row, int col) const { return {at(row, col), row_stride, rows - row, cols - col}; }
+  PK_DEVICE void skip_rows(int count) { *this = from(count, 0); }
 
   // Whether every row is made of whole, aligned 16-byte vectors.
   PK_DEVICE bool is_vectorised() const {
@@ -28,6 +29,7 @@ template <class RowAt> struct GatheredView {
   PK_DEVICE GatheredView from(int row, int col) const {
     return {row_at, first_row + row, first_col + col, rows - row, cols - col, vectorised};
   }
+  PK_DEVICE void skip_rows(int count) { first_row += count, rows -= count; }
   PK_DEVICE bool is_vectorised() const { return vectorised; }
 };
 
