@@ -14,7 +14,7 @@ from toolchains import require_inspection
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern import capabilities, dispatch, suite, targets
+from portakern import capabilities, dispatch, settings, suite, targets
 from portakern.cli import common, matrix
 from portakern.inspection import amd
 from portakern.matrix import checks, plan, report, runner, worker
@@ -83,7 +83,8 @@ def use_cases(monkeypatch):
 def test_a_real_run_with_every_report(tmp_path, monkeypatch):
     require_inspection("gfx1100")
     monkeypatch.setenv("ROCWMMA_INCLUDE", str(tmp_path))
-    monkeypatch.setenv("PORTAKERN_LOWERING", "alias")  # which the matrix must not heed
+    settings.current()  # this process reads the variable once, and must not keep the value below
+    monkeypatch.setenv("PORTAKERN_LOWERING", "alias")  # which the matrix's worker must not heed
     saved, xml, page = (tmp_path / "new" / name for name in ("r.json", "r.xml", "r.md"))
     options = ["--save", saved, "--junit", xml, "--markdown", page, "--json"]
     done = invoke("--target", "GFX1100", "--target", " gfx1101", "--op", "Int8", *options)
