@@ -35,6 +35,17 @@
 
 #include "pk/memcpy_async.h"
 
+// Whether blocks can talk to each other: defines pk::cluster_limit.
+#if defined(PK_COPY_TMA) && defined(PK_PLATFORM_HOST)
+#include "host/cluster.h"
+#elif defined(PK_COPY_TMA)
+#include "nvidia/cluster.h"
+#else
+#include "common/no_cluster.h"
+#endif
+
+#include "pk/cluster.h"
+
 // What multiplies 16 x 16 blocks: defines pk::Atom and pk::wmma.
 #if defined(PK_MATRIX_ALIAS)
 #include "common/alias_atom.h"

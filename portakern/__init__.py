@@ -9,7 +9,7 @@ from portakern.ops.int8 import int8_matmul
 from portakern.ops.inverse import chunked_inverse
 from portakern.ops.merge import merge_attention
 from portakern.ops.rope import rope
-from portakern.ops.softmax import softmax
+from portakern.ops.softmax import cross_entropy, log_softmax, softmax
 from portakern.settings import config
 
 __all__ = [
@@ -21,7 +21,9 @@ __all__ = [
     "attention",
     "chunked_inverse",
     "config",
+    "cross_entropy",
     "int8_matmul",
+    "log_softmax",
     "merge_attention",
     "probe",
     "reference",

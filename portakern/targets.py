@@ -40,6 +40,11 @@ class Target:
         return self.copy == "tma"
 
     @property
+    def cluster_limit(self) -> int:
+        """The most blocks in a pk::Cluster."""
+        return 8 if self.copy == "tma" else 1
+
+    @property
     def prefetches_in_registers(self) -> bool:
         """Whether a ring's next tile waits in registers, so that a second stage in shared memory gains little."""
         return self.copy not in ("tma", "cp_async")

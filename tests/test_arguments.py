@@ -52,9 +52,6 @@ BAD_CALLS = [
 ]
 
 NOT_IMPLEMENTED = [
-    lambda: pk.softmax(X, causal=True),
-    lambda: pk.softmax(X, scale=2.0),
-    lambda: pk.softmax(X.clone().requires_grad_()).sum().backward(),
     lambda: pk.chunked_inverse(X, upper=True),
 ]
 

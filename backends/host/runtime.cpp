@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "host/fiber.h"
+#include "host/rendezvous.h"
 
 namespace pk::host {
 namespace {
@@ -50,11 +51,18 @@ struct DeferredWrites {
   std::vector<unsigned char> bytes;
 };
 
+// What the workers of one launch share.
+struct Progress {
+  std::atomic<long long> next_block;
+  Rendezvous cluster;
+};
+
 // Runs one block at a time on the calling thread.
 class Worker {
  public:
   // Returns what went wrong, or nothing.
-  std::string run(const Entry& entry, const Grid& grid, void* const* parameters, std::atomic<long long>& next_block) {
+  std::string run(const Entry& entry, const Grid& grid, void* const* parameters, Progress& progress, int number) {
+    cluster_ = &progress.cluster;
     entry_ = &entry, grid_ = &grid, parameters_ = parameters, current_ = entry.current_lane();
     error_.clear();
     void* shared = nullptr;
@@ -63,12 +71,15 @@ class Worker {
     shared_ = static_cast<unsigned char*>(shared);
 
     const long long plane = 1LL * grid.blocks[0] * grid.blocks[1], blocks = plane * grid.blocks[2];
-    for (long long block; error_.empty() && (block = next_block++) < blocks;) {
+    const auto after = [&](long long block) {
+      return grid.cluster_blocks > 1 ? block + grid.cluster_blocks : progress.next_block++;
+    };
+    for (long long block = after(number - grid.cluster_blocks); error_.empty() && block < blocks; block = after(block)) {
       block_[0] = block % grid.blocks[0], block_[1] = block % plane / grid.blocks[0], block_[2] = block / plane;
       random_.seed(grid.shuffle_seed + block);
       run_block();
     }
-    if (!error_.empty()) next_block = blocks;
+    if (!error_.empty()) progress.next_block = blocks;
     return error_;
   }
 
@@ -191,6 +202,11 @@ class Worker {
     deferred_.erase(found);
   }
 
+  void gather(Task& task, void* all, const void* mine, int bytes) {
+    if (!cluster_->gather(block_[0] % grid_->cluster_blocks, all, mine, bytes))
+      fail(task, "another block of the cluster ended before it gathered");
+  }
+
   void fail(Task& task, const char* why) {
     report("thread " + std::to_string(task.number) + ": " + why);
     task.fiber.switch_to(home_);
@@ -208,6 +224,7 @@ class Worker {
   const Grid* grid_;
   void* const* parameters_;
   Lane** current_;
+  Rendezvous* cluster_;
   unsigned char* shared_;
   int block_[3], running_;
   Fiber home_;
@@ -223,7 +240,7 @@ class Worker {
 
 const Services Worker::services = {serve<&Worker::meet>,  serve<&Worker::barrier>, serve<&Worker::sleep>,
                                    serve<&Worker::wake>,  serve<&Worker::defer>,   serve<&Worker::land>,
-                                   serve<&Worker::fail>};
+                                   serve<&Worker::gather>, serve<&Worker::fail>};
 
 // Mapping a block's stacks costs more than most launches, so workers are kept.
 class WorkerPool {
@@ -251,22 +268,23 @@ class WorkerPool {
 // Returns 0, or 1 with the reason in `message`.
 extern "C" __attribute__((visibility("default"))) int pk_launch(const Entry* entry, const Grid* grid,
                                                                 void* const* parameters, char* message, int capacity) {
-  std::atomic<long long> next_block{0};
+  Progress progress{{0}, Rendezvous(grid->cluster_blocks)};
   std::vector<std::string> errors(grid->workers);
   const auto work = [&](int n) {
     try {
       auto worker = pool.take();
-      errors[n] = worker->run(*entry, *grid, parameters, next_block);
+      errors[n] = worker->run(*entry, *grid, parameters, progress, n);
       pool.give_back(std::move(worker));
     } catch (const std::bad_alloc&) {
       errors[n] = "out of memory for the lanes' stacks; lower torch.set_num_threads()";
     }
+    progress.cluster.leave();
   };
   std::vector<std::thread> helpers;
   try {
     for (int n = 1; n < grid->workers; ++n) helpers.emplace_back(work, n);
   } catch (const std::system_error&) {
-    // The threads that did start share all the blocks.
+    progress.cluster.leave();  // without clusters, the threads that did start share all the blocks
   }
   work(0);
   for (auto& helper : helpers) helper.join();

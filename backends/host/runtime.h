@@ -10,6 +10,7 @@ struct Grid {
   int blocks[3], threads[3];
   int wave_size, shared_bytes;
   int workers;            // system threads that share the blocks
+  int cluster_blocks;     // if above 1, there are as many workers
   unsigned shuffle_seed;  // 0 runs each wave as far ahead as it can go; others run lanes in a random order
 };
 
@@ -26,6 +27,8 @@ struct Services {
   // Spoils `to` now, and writes the bytes there when their key lands.
   void (*defer)(Lane&, Key, void* to, const void* bytes, int count);
   void (*land)(Lane&, Key);
+  // One lane of each block in the cluster gives `bytes`, and gets them all.
+  void (*gather)(Lane&, void* all, const void* mine, int bytes);
   // Ends the launch with an error. Never returns.
   void (*fail)(Lane&, const char* why);
 };

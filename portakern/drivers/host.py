@@ -20,7 +20,7 @@ from portakern.drivers.base import Device, Function, Geometry, MapLayout
 from portakern.errors import DeviceError, ToolchainError
 from portakern.manifest import Manifest
 
-_GRID = struct.Struct("3i3i3iI")  # pk::host::Grid
+_GRID = struct.Struct("3i3i4iI")  # pk::host::Grid
 _TENSOR_MAP = struct.Struct("Q5q5q3i")  # pk::isa::TensorMapModel
 _MOST_WORKERS = 16  # each maps a stack for every lane of a block, and a process may have only so many mappings
 
@@ -74,15 +74,21 @@ class HostDevice(Device):
 class HostFunction(Function):
     def __init__(self, device: HostDevice, image: bytes, name: str) -> None:
         self._device, self._name = device, name
-        self._entry = ctypes.addressof(ctypes.c_char.in_dll(_open_library(image), "pk_host_entry"))
+        library = _open_library(image)
+        self._entry = ctypes.addressof(ctypes.c_char.in_dll(library, "pk_host_entry"))
+        clustered = hasattr(library, "pk_cluster_blocks")
+        self._cluster = ctypes.c_int.in_dll(library, "pk_cluster_blocks").value if clustered else 1
 
     def launcher(self, geometry: Geometry) -> Callable[[int], None]:
         device, run = self._device, _runtime()
         fixed = (*geometry.grid, *geometry.block, device.target.wave_size, geometry.shared_bytes)
         blocks = geometry.grid[0] * geometry.grid[1] * geometry.grid[2]
+        if self._cluster > 1 and (blocks % self._cluster or blocks != geometry.grid[0]):
+            raise ValueError(f"grid must be one multiple of {self._name}'s {self._cluster} blocks, got {geometry.grid}")
 
         def launch(parameters: int) -> None:
-            grid = _GRID.pack(*fixed, min(torch.get_num_threads(), blocks, _MOST_WORKERS), device.shuffle_seed % 2**32)
+            workers = self._cluster if self._cluster > 1 else min(torch.get_num_threads(), blocks, _MOST_WORKERS)
+            grid = _GRID.pack(*fixed, workers, self._cluster, device.shuffle_seed % 2**32)
             message = ctypes.create_string_buffer(256)
             if run(self._entry, grid, parameters, message, len(message)):
                 raise DeviceError(f"{self._name} failed on the {device.name}: {message.value.decode()}")

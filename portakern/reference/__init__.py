@@ -7,12 +7,14 @@ from portakern.reference.attention import attention, merge_attention, scaled_dot
 from portakern.reference.int8 import int8_matmul
 from portakern.reference.inverse import chunked_inverse
 from portakern.reference.rope import rope
-from portakern.reference.softmax import softmax
+from portakern.reference.softmax import cross_entropy, log_softmax, softmax
 
 __all__ = [
     "attention",
     "chunked_inverse",
+    "cross_entropy",
     "int8_matmul",
+    "log_softmax",
     "merge_attention",
     "rope",
     "scaled_dot_product_attention",

@@ -1,0 +1,172 @@
+"""Cross-entropy, which reads the logits once for the loss and once for its gradient."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from portakern import arrays, dispatch, settings
+from portakern.ops import checks, plans, registry
+from portakern.ops.softmax import sweep
+
+_REDUCTIONS = ("mean", "sum", "none")
+_ONE_BLOCK_ADDS, _TERMS_PER_BLOCK = 16384, 4096
+
+_plans = plans.Plans()
+
+
+def cross_entropy(
+    logits: Any, target: Any, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0
+) -> Any:
+    """`torch.nn.functional.cross_entropy` for class indices, as an fp32 loss and with no fp32 copy of the logits.
+
+    Args:
+        logits: [N, V].
+        target: [N], int32 or int64. One that is neither a class nor `ignore_index` gives NaN for its row.
+    """
+    if not (isinstance(logits, torch.Tensor) and isinstance(target, torch.Tensor)):
+        checks.tensors_or_arrays({"logits": logits, "target": target})
+        options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+        return arrays.call_with_tensors(cross_entropy, logits=logits, target=target, **options)
+    _check(logits, target, ignore_index, reduction, label_smoothing)
+    run = _run if registry.is_direct(logits, target) else _op
+    return run(logits, target, operator.index(ignore_index), reduction, float(label_smoothing))[0]
+
+
+def _check(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reduction: str, smoothing: float) -> None:
+    checks.tensor("logits", logits, checks.FLOATS)
+    checks.rank("logits", logits, ("N", "V"))
+    checks.tensor("target", target, checks.INDICES)
+    if target.shape != logits.shape[:1]:
+        raise ValueError(f"target must have shape [N]={list(logits.shape[:1])}, got {list(target.shape)}")
+    if logits.shape[1] == 0 and logits.shape[0] > 0:
+        raise ValueError(f"logits must have at least one class, got shape {list(logits.shape)}")
+    checks.length("logits' N", logits.shape[0])
+    checks.length("logits' V", logits.shape[1])
+    checks.same_device(logits=logits, target=target)
+    if not hasattr(ignore_index, "__index__"):
+        raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"ignore_index must fit int64, got {ignore_index}")
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    checks.number("label_smoothing", smoothing, 0, 1)
+
+
+def _run(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reduction: str, smoothing: float) -> Any:
+    options = (ignore_index, reduction, smoothing)
+    key = (settings.current(), plans.layout_of(logits), plans.layout_of(target), options)
+    plan = _plans.get(key) or _plans.add(key, _plan(logits, target, *options))
+    if checks.reads_indices():
+        checks.values_within("target", target.long().masked_fill(target == ignore_index, 0), 0, logits.shape[1] - 1)
+    return plan(logits, target)
+
+
+def _plan(logits: torch.Tensor, target: torch.Tensor, ignored: int, reduction: str, smoothing: float) -> plans.Plan:
+    """The plan gives the loss, the count of the rows in it, and each row's statistics."""
+    _check(logits, target, ignored, reduction, smoothing)
+    site, rows = dispatch.site_of(logits.device), len(logits)
+
+    def floats(*shapes: tuple[int, ...]) -> list[torch.Tensor]:
+        return [site.empty(shape, dtype=torch.float32) for shape in shapes]
+
+    def adder(size: int, shape: tuple[int, ...]) -> Callable[..., list[torch.Tensor]]:
+        launch = plans.kernel("softmax/loss_total").prepare(
+            *floats((size,), (size,), shape, shape), size, reduction == "mean" and not shape, grid=shape or 1
+        )
+
+        def add(*terms: torch.Tensor) -> list[torch.Tensor]:
+            sums = floats(shape, shape)
+            launch(*terms, *sums)
+            return sums
+
+        return add
+
+    blocks = plans.ceil_div(rows, _TERMS_PER_BLOCK)
+    adders = []
+    if reduction != "none":
+        adders = [adder(rows, ())] if rows <= _ONE_BLOCK_ADDS else [adder(rows, (blocks,)), adder(blocks, ())]
+    shapes = ((rows,), (rows,), (rows, 2))
+    others = [target, ignored, smoothing, *floats(*shapes)]
+    defines = {"target": target.dtype, "smoothed": smoothing > 0}
+    launch = sweep.prepare("loss", (logits, None, None), 1, others, defines) if rows else lambda *_: None
+
+    def plan(logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        *terms, statistics = floats(*shapes)
+        launch(logits, target, *terms, statistics)
+        for add in adders:
+            terms = add(*terms)
+        return *terms, statistics
+
+    return plan
+
+
+def _fake(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reduction: str, smoothing: float) -> Any:
+    rows = logits.shape[0]
+    reduced = (rows,) if reduction == "none" else ()
+    return tuple(logits.new_empty(shape, dtype=torch.float32) for shape in (reduced, reduced, (rows, 2)))
+
+
+def _run_backward(*arguments: Any) -> Any:
+    tensors, options = arguments[:5], arguments[5:]
+    key = (settings.current(), *map(plans.layout_of, tensors), options)
+    return (_plans.get(key) or _plans.add(key, _plan_backward(*arguments)))(*plans.present(*tensors))
+
+
+def _plan_backward(
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    statistics: torch.Tensor,
+    upstream: torch.Tensor,
+    count: torch.Tensor | None,
+    ignored: int,
+    smoothing: float,
+) -> plans.Plan:
+    empty, shape, dtype = dispatch.site_of(logits.device).empty, tuple(logits.shape), logits.dtype
+    if logits.numel() == 0:
+        return lambda *_: empty(shape, dtype=dtype)
+    others = [target, ignored, smoothing, statistics, upstream.expand(shape[0]), count]
+    operands = (logits, None, empty(shape, dtype=dtype))
+    launch = sweep.prepare("loss_backward", operands, 1, others, {"target": target.dtype}, summarises=False)
+
+    def plan(logits: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        gradient = empty(shape, dtype=dtype)
+        launch(logits, gradient, *others)
+        return gradient
+
+    return plan
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+    logits, target, ctx.ignore_index, reduction, ctx.smoothing = inputs
+    _, count, statistics = output
+    ctx.mark_non_differentiable(count, statistics)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(logits, target, statistics, count if reduction == "mean" else None)
+
+
+def _differentiate(ctx: Any, upstream: torch.Tensor | None, *_: Any) -> tuple[Any, ...]:
+    if upstream is None:
+        return (None,) * 5
+    logits, target, statistics, count = ctx.saved_tensors
+    gradient = _backward_op(logits, target, statistics, upstream, count, ctx.ignore_index, ctx.smoothing)
+    return gradient, None, None, None, None
+
+
+_op = registry.register(
+    "cross_entropy(Tensor logits, Tensor target, int ignore_index, str reduction, float label_smoothing)"
+    " -> (Tensor, Tensor, Tensor)",
+    _run,
+    _fake,
+    _save,
+    _differentiate,
+)
+_backward_op = registry.register(
+    "cross_entropy_backward(Tensor logits, Tensor target, Tensor statistics, Tensor upstream, Tensor? count,"
+    " int ignore_index, float label_smoothing) -> Tensor",
+    _run_backward,
+    lambda logits, *_: logits.new_empty(logits.shape),
+)

@@ -1,0 +1,136 @@
+"""Prepares the launches of a kernel that is built on kernels/softmax/sweep.h."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from portakern import dispatch
+from portakern.arguments import VECTOR_BYTES
+from portakern.kernel import Kernel
+from portakern.ops import plans
+from portakern.ops.softmax import sharing
+from portakern.ops.softmax.sharing import Shape, Sharing
+
+
+def kernel(name: str, shared: Sharing, dtypes: Sequence[torch.dtype | None], **defines: Hashable) -> Kernel:
+    """`dtypes` are those of the first input, the second and the output, of which the last two may be None."""
+    first, second, output = dtypes
+    usual = {"rank": 2, "first_in_step": True, "second_in_step": True, "pass": "both"}
+    usual |= {"causal": False, "query_dim": 0, "key_dim": 0}
+    return plans.kernel(
+        f"softmax/{name}", first=first, second=second or first, has_second=second is not None, output=output or first,
+        width=shared.width, runs=shared.runs, ragged=shared.ragged, long=shared.long, across=shared.across,
+        staged=shared.staged, split=shared.parts > 1, cluster=shared.parts if shared.clustered else 1,
+        threads=shared.thread_bound, resident=shared.resident, **(usual | defines),
+    )  # fmt: skip
+
+
+def prepare(
+    name: str,
+    operands: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None],
+    dim: int,
+    others: Sequence[Any],
+    defines: Mapping[str, Hashable],
+    *,
+    causal: bool = False,
+    summarises: bool = True,
+) -> Callable[..., None]:
+    """Returns what takes the tensors among `operands` (two inputs and a contiguous output) and `others`, in order."""
+    site, present = dispatch.site_of(operands[0].device), plans.present(*operands)
+    views, causal_dims = _as_rows([tensor.expand(present[0].shape) for tensor in present], dim, causal)
+    first, writes = views[0], operands[2] is not None
+    second, out = views[1] if operands[1] is not None else None, views[-1] if writes else None
+    inputs, leader = plans.present(first, second), views[-1 if writes else 0]
+
+    width = VECTOR_BYTES // max(view.itemsize for view in views)
+    size = first.shape[-1]
+    across = size > 1 and leader.stride(-1) != 1
+    shape = Shape(
+        rows=first.numel() // size,
+        size=size,
+        width=width,
+        input_bytes=sum(view.itemsize for view in inputs),
+        inputs=len(inputs),
+        ragged=causal or size % width != 0 or any(_phases(leader, width)),
+        dense=not causal and all(view.is_contiguous() and view.data_ptr() % VECTOR_BYTES == 0 for view in views),
+        neighbours=max(first.shape[-2], 2) if across else 1,
+        summarises=summarises,
+        writes=writes,
+    )
+    shared = sharing.choose(shape, site.target, site.device.multiprocessors, site.device.most_threads)
+
+    def in_step(view: torch.Tensor | None) -> bool:
+        if view is None:
+            return True
+        return (size == 1 or view.stride(-1) == 1) and _phases(view, shared.width) == _phases(leader, shared.width)
+
+    defines = {**defines, "rank": first.dim(), "first_in_step": in_step(first), "second_in_step": in_step(second)}
+    if causal:
+        defines |= {"causal": True, "query_dim": causal_dims[0], "key_dim": causal_dims[1]}
+    dtypes = [None if view is None else view.dtype for view in (first, second, out)]
+    rows_in_block = shared.threads // shared.lanes
+    shared_bytes = shared.kept * shared.threads * shared.runs * shared.width * shape.input_bytes
+    if shared.staged:
+        output_bytes = out.itemsize if out is not None and out.dtype != first.dtype else 0
+        shared_bytes = rows_in_block * size * (shape.input_bytes + output_bytes)
+
+    def launch_of(which: str, summaries: torch.Tensor | None) -> Callable[..., None]:
+        return kernel(name, shared, dtypes, **defines, **{"pass": which}).prepare(
+            first, second, out, shape.rows, shared.lanes.bit_length() - 1, rows_in_block.bit_length() - 1,
+            shared.parts, shared.kept, *others, summaries,
+            grid=plans.ceil_div(shape.rows, rows_in_block) * shared.parts, block=shared.threads,
+            shared_bytes=shared_bytes,
+        )  # fmt: skip
+
+    if shared.parts == 1 or shared.clustered or not summarises:
+        return launch_of("both", None)
+
+    def new_summaries() -> torch.Tensor:
+        return site.empty((shape.rows, shared.parts, 3), dtype=torch.float32)
+
+    launches = [launch_of(which, new_summaries()) for which in ("first", "second")]
+
+    def launch_twice(*tensors: torch.Tensor) -> None:
+        summaries = new_summaries()
+        for launch in launches:
+            launch(*tensors, summaries)
+
+    return launch_twice
+
+
+def _phases(view: torch.Tensor, width: int) -> list[int]:
+    """What decides where in a run of `width` elements each row starts."""
+    strides = (stride if size > 1 else 0 for size, stride in zip(view.shape[:-1], view.stride(), strict=False))
+    return [offset % width for offset in (view.data_ptr() // view.itemsize, *strides)]
+
+
+def _as_rows(tensors: Sequence[torch.Tensor], dim: int, causal: bool) -> tuple[list[torch.Tensor], list[int]]:
+    """Views with `dim` last and the others merged where all tensors allow it, and where a causal mask's two went."""
+    tensors = [torch.atleast_1d(tensor) for tensor in tensors]
+    shape = tensors[0].shape
+    dim %= len(shape)
+    apart = [len(shape) - 2, len(shape) - 1] if causal else []
+    sizes: list[int] = []
+    strides: list[list[int]] = []
+    places: dict[int, int] = {}
+    for n, size in enumerate(shape):
+        steps = [tensor.stride(n) for tensor in tensors]
+        if n == dim or (size == 1 and n not in apart):
+            continue
+        if sizes and n not in apart and strides[-1] == [size * step for step in steps]:
+            size *= sizes.pop()
+            strides.pop()
+        places[n] = len(sizes)
+        sizes.append(size)
+        strides.append(steps)
+    if not sizes:
+        sizes, strides = [1], [[0] * len(tensors)]
+    places[dim] = len(sizes)
+    views = [
+        tensor.as_strided([*sizes, shape[dim]], [*(steps[n] for steps in strides), tensor.stride(dim)])
+        for n, tensor in enumerate(tensors)
+    ]
+    return views, [places[n] for n in apart]
