@@ -81,7 +81,11 @@ struct Place {
   template <class T> PK_DEVICE T* start_in(const pk::Tensor<T, RANK>& tensor) const {
     pk::int64 offset = 0;
     PK_UNROLL for (int dim = 0; dim < RANK - 1; ++dim) offset += index[dim] * tensor.stride[dim];
-    return tensor.data + offset;
+    // Or else the product is worked out anew for each run.
+    const pk::uint64 bytes = offset * sizeof(T);
+    const pk::uint64 settled = pk::uint64(pk::opaque(bytes >> 32)) << 32 | pk::opaque(bytes);
+    using Byte = pk::Select<pk::is_same<T, const T>, const char, char>;
+    return reinterpret_cast<T*>(reinterpret_cast<Byte*>(tensor.data) + settled);
   }
 };
 
@@ -90,7 +94,7 @@ template <class T, bool Dense> struct Line {
   T* start;
   pk::int64 stride;
 
-  PK_DEVICE T* at(int col) const { return Dense ? start + col : start + col * stride; }
+  PK_DEVICE T* at(pk::uint32 col) const { return Dense ? start + col : start + col * stride; }
 };
 
 struct Lines {

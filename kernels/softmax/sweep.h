@@ -93,7 +93,7 @@ class Stage {
 PK_DEVICE Lines lines_of(const Rows& rows, const Place& place) {
   const auto stride = [](const auto& tensor) { return tensor.stride[RANK - 1]; };
   return {{place.start_in(rows.first), stride(rows.first)},
-          {place.start_in(rows.second), stride(rows.second)},
+          {HAS_SECOND ? place.start_in(rows.second) : nullptr, stride(rows.second)},
           {place.start_in(rows.out), stride(rows.out)}};
 }
 
