@@ -11,7 +11,7 @@ using Pipeline = pk::Pipeline<Team, pk::Ring<LeftTile, STAGES>, pk::Ring<RightTi
 struct Args {
   pk::Source<LeftTile, 2> a;                          // [M, K]
   pk::Source<RightTile, 2> b;                         // [N, K]
-  pk::Tensor<const float, 1> scale_a, scale_b, bias;  // each optional
+  pk::Tensor<const float, 1> scale_a, scale_b, bias;  // each contiguous, and optional
   pk::Tensor<OUTPUT, 2> out;
   pk::Jobs jobs;
 };
@@ -31,7 +31,7 @@ struct Job {
 
 // Past the end, any entry will do: that result is never stored.
 PK_DEVICE float entry(const pk::Tensor<const float, 1>& values, int index, float if_missing) {
-  return values.data ? *values.at(pk::min(index, int(values.size[0]) - 1)) : if_missing;
+  return values.data ? values.data[pk::min(index, int(values.size[0]) - 1)] : if_missing;
 }
 
 PK_KERNEL(int8_matmul, Args, Pipeline, Pipeline::threads, RESIDENT) {

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-WITH_EXAMPLES = ["README.md", "docs/header.md"]
+WITH_EXAMPLES = ["README.md", "docs/header.md", "docs/attention.md"]
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES)

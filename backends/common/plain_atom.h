@@ -39,13 +39,40 @@ struct Atom : detail::KnownLayoutAtom<detail::PlainLayout> {
     return whole_row;
   }
 
+  // A lane's share of a right factor would fill its registers, so that is read piece by piece as it is multiplied.
+  template <class Tile, bool KMajor> struct InPlace {
+    const Tile& tile;
+    int line, k;
+  };
+
+  template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
+    if constexpr (S == Side::right) return InPlace<Tile, KMajor>{tile, line, k};
+    else return KnownLayoutAtom::load<S, KMajor>(tile, line, k);
+  }
+
+  template <class T, int Depth, class Tile, bool KMajor>
+  PK_DEVICE void mma(Sum<T> (&sum)[elements], Vector<T, Depth> a, const InPlace<Tile, KMajor>& b) const {
+    constexpr int width = KMajor ? vector_size<T> : min(vector_size<T>, +elements);
+    const int first_line = b.line + PlainLayout::col(opaque(lane), 0);
+    PK_UNROLL for (uint32& word : a.word) word = opaque(word);  // or it would be kept unpacked for the next block
+    PK_UNROLL for (int e = 0; e < elements; e += KMajor ? 1 : width)
+      PK_UNROLL for (int i = 0; i < Depth; i += KMajor ? width : 1) {
+        const auto run = load_vector<width>(KMajor ? b.tile.at(first_line + e, b.k + i) : b.tile.at(b.k + i, first_line + e));
+        PK_UNROLL for (int n = 0; n < width; ++n) sum[KMajor ? e : e + n] += product(a, KMajor ? i + n : i, run, n);
+      }
+    PK_UNROLL for (auto& x : sum) x = bit_cast<Sum<T>>(opaque(bit_cast<uint32>(x)));  // done before the next begins
+  }
+
   template <class T, int Depth>
   PK_DEVICE void mma(Sum<T> (&sum)[elements], const Vector<T, Depth>& a, const Vector<T, Depth * elements>& b) const {
     PK_UNROLL for (int e = 0; e < elements; ++e)
-      PK_UNROLL for (int i = 0; i < Depth; ++i) {
-        if constexpr (is_same<T, int8>) sum[e] += a[i] * b[e * Depth + i];
-        else sum[e] += a.as_float(i) * b.as_float(e * Depth + i);
-      }
+      PK_UNROLL for (int i = 0; i < Depth; ++i) sum[e] += product(a, i, b, e * Depth + i);
+  }
+
+ private:
+  template <class T, int M, int N> static PK_DEVICE Sum<T> product(const Vector<T, M>& a, int i, const Vector<T, N>& b, int j) {
+    if constexpr (is_same<T, int8>) return a[i] * b[j];
+    else return a.as_float(i) * b.as_float(j);
   }
 };
 

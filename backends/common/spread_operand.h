@@ -11,7 +11,7 @@ template <class T> struct SpreadOperand {
 
   // The operand made of element(line, k).
   template <class F> static PK_DEVICE SpreadOperand gather(F element) {
-    const int lane = lane_index();
+    const int lane = opaque(lane_index()) % wave_size;  // addresses kept from block to block would spill
     SpreadOperand operand;
     PK_UNROLL for (int e = 0; e < num_elements; ++e) operand.x[e] = element(lane % 16, lane / 16 * num_elements + e);
     return operand;

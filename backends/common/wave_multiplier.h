@@ -62,14 +62,9 @@ class WaveMultiplier {
   template <class F> PK_DEVICE void in_turn(F start_products) const { start_products(); }
   static PK_DEVICE void sync(int threads) { detail::sync_first_threads(threads); }
 
+  // Floats in one atomic addition.
   static constexpr int add_width = 1;
-  template <int Waves, int Floats> struct Outbox {
-    PK_DEVICE float* of_wave(int) { return nullptr; }
-  };
-  template <class Acc> PK_DEVICE void add(float* sum, const Acc& tile, float* /*outbox*/, int lane) const {
-    detail::for_each_group<add_width>(tile, lane, [&](const float* x, int at) { atomic_add(sum + at, *x); });
-  }
-  PK_DEVICE void finish_adding() const {}
+  static PK_DEVICE void add(float* to, const float* values) { atomic_add(to, *values); }
 
  private:
   template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {

@@ -101,27 +101,10 @@ inline uint32 count_up_to(uint32* counter, uint32 last) {
   return seen;
 }
 
-// ---- Bulk additions read shared memory only at their wait.
-
-struct BulkAdd {
-  float* to;
-  const float* from;
-  int floats;
-};
-static thread_local BulkAdd bulk_add_of_lane[1024];
-
-inline void bulk_add(float* to, const float* from, int bytes) {
-  detail::expect_aligned(to, 16), detail::expect_aligned(from, 16);
-  host::require(!bulk_add_of_lane[host::lane().number].floats, "a bulk addition was never waited for");
-  bulk_add_of_lane[host::lane().number] = {to, from, bytes / 4};
+inline void add_four(float* to, const float* x) {
+  detail::expect_aligned(to, 16);
+  for (int i = 0; i < 4; ++i) atomic_add(to + i, x[i]);
 }
-
-inline void wait_for_bulk_reads() {
-  BulkAdd& mine = bulk_add_of_lane[host::lane().number];
-  for (int i = 0; i < mine.floats; ++i) atomic_add(mine.to + i, mine.from[i]);
-  mine = {};
-}
-inline void red4(float* to, const float* x) { for (int i = 0; i < 4; ++i) atomic_add(to + i, x[i]); }
 
 // ---- mbarrier and TMA
 

@@ -26,14 +26,10 @@ template <int Count> PK_DEVICE void take_registers() { asm volatile("setmaxnreg.
 // Returns the old count and adds one, wrapping to zero after `last`.
 PK_DEVICE uint32 count_up_to(uint32* counter, uint32 last) { return atomicInc(counter, last); }
 
-// Starts adding floats in shared memory to global memory, atomically.
-PK_DEVICE void bulk_add(float* to, const float* from, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
-               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
-}
-PK_DEVICE void wait_for_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-PK_DEVICE void red4(float* to, const float* x) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]) : "memory");
+// Atomically, each by itself.
+PK_DEVICE void add_four(float* to, const float* x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+               : "memory");
 }
 
 class Mbarrier {

@@ -6,11 +6,14 @@ namespace pk::detail {
 // TMA fills with zeros only past a tensor's edge, so rows that an earlier end cuts are copied by hand.
 template <class Tile, class ViewType> PK_DEVICE void copy_by_hand(Tile& to, const ViewType& from, int first_row, int rows) {
   constexpr int width = vector_size<typename Tile::Element>, per_row = Tile::cols / width;
-  PK_ROLLED for (int i = thread_index() % wave_size; i < rows * per_row; i += wave_size) {
-    const int row = first_row + uint32(i) / per_row, col = uint32(i) % per_row * width;
-    Copier::start_or_zero(to.at(row, col), from.at(row, col), row < from.rows && col < from.cols);
+  const uint32 lane = thread_index() % wave_size, filled = clamp(from.rows - first_row, 0, rows) * per_row;
+  PK_ROLLED for (uint32 i = lane; i < filled; i += wave_size) {
+    const int row = first_row + i / per_row, col = i % per_row * width;
+    Copier::start_or_zero(to.at(row, col), from.at(row, col), col < from.cols);
   }
   Copier::commit();
+  PK_ROLLED for (uint32 i = filled + lane; i < rows * per_row; i += wave_size)
+    store_vector(to.at(first_row + i / per_row, i % per_row * width), Vector<typename Tile::Element, width>{});
   Copier::wait<0>();
   isa::fence_async_proxy();
   sync_wave();

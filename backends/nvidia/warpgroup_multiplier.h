@@ -35,30 +35,8 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
     WaveMultiplier::sync(threads);
   }
 
-  // Each wave leaves its share in shared memory, and the copy engine adds it from there.
   static constexpr int add_width = 4;
-  template <int Waves, int Floats> struct alignas(128) Outbox {
-    float x[Waves][Floats];
-    PK_DEVICE float* of_wave(int wave) { return x[wave]; }
-  };
-
-  template <class Acc> PK_DEVICE void add(float* sum, const Acc& tile, decltype(nullptr), int lane) const {
-    detail::for_each_group<add_width>(tile, lane, [&](const float* x, int at) { isa::red4(sum + at, x); });
-  }
-  template <class Acc> PK_DEVICE void add(float* sum, const Acc& tile, float* outbox, int lane) const {
-    finish_adding();
-    detail::for_each_group<add_width>(tile, lane, [&](const float* x, int at) {
-      store_vector(outbox + at, Vector<float, add_width>::of([&](int e) { return x[e]; }));
-    });
-    isa::fence_async_proxy();
-    sync_wave();
-    if (lane == 0) isa::bulk_add(sum, outbox, sizeof(tile) * wave_size);
-  }
-
-  PK_DEVICE void finish_adding() const {
-    isa::wait_for_bulk_reads();
-    sync_wave();
-  }
+  static PK_DEVICE void add(float* to, const float* values) { isa::add_four(to, values); }
 
  private:
   static constexpr int first_turn_barrier = 2;  // after the block's and the team's

@@ -12,14 +12,13 @@
 using Team = pk::Team<WAVES>;
 using QueryTeam = pk::Team<pk::min(WAVES, QUERIES / 16), WAVES / pk::min(WAVES, QUERIES / 16)>;
 using Scores = Team::Tile<float, KEYS, QUERIES>;
-using QuerySums = QueryTeam::Tile<float, QUERIES, SLICE>;
+using Weight = pk::Select<(QUERIES > 64), ELEMENT, float>;  // a wide tile of floats would not fit beside dS
 using QueryRing = pk::Ring<QueryTile, QUERY_STAGES>;
 using KeyRing = pk::Ring<KeyTile, KEY_STAGES>;
 using Pipeline = pk::Pipeline<Team, QueryRing, QueryRing, pk::Ring<Statistics, QUERY_STAGES>, KeyRing, KeyRing>;
 
 struct Shared {
   pk::SharedTile<ELEMENT, KEYS, QUERIES> ds[BUFFERS];  // a second buffer saves a barrier
-  QueryTeam::Outbox<QuerySums> outbox;
   Pipeline pipeline;
 };
 
@@ -52,8 +51,10 @@ struct Elements {
     const Dropout dropout(args.scoring, sequence);
     team.for_each(scores, [&](float& s, pk::Position at) {
       const float offset = *statistics.at(offset_row, at.col);
+      const float residual = keeps_residual ? *statistics.at(residual_row, at.col) : 0.0f;
       if (!SCALE_FIRST) s = pk::exp2(pk::fma(s, args.scoring.scale * pk::log2_e, offset));
-      else s = pk::exp2((s + offset - (adds_mask ? *statistics.at(residual_row, at.col) : 0.0f)) * pk::log2_e);
+      else if (sizeof(ELEMENT) == 4) s = pk::exp(s + offset - residual);
+      else s = pk::exp2((s + offset - residual) * pk::log2_e);
       if (DROPOUT && !dropout.keeps(pair(at))) s = -s;
     });
   }
@@ -81,49 +82,33 @@ PK_KERNEL(attention_backward, Args, Shared, Pipeline::threads, RESIDENT) {
   const auto plan = [&](const Job& job) { return job.loads(args); };
   pk::uint32 buffers_used = 0;
 
-  shared.pipeline.run(args.jobs, describe, plan, [&](const Job& job, Team& team, auto q, auto dout, auto statistics, auto k, auto v) {
+  const auto work = [&](const Job& job, Team& team, auto q, auto dout, auto statistics, auto k, auto v) {
     team.allow_tf32(TF32);
     QueryTeam query_team = team.regrouped<QueryTeam>();
     Team::Tile<float, KEYS, SLICE> dk = {}, dv = {};
-    QuerySums dq = {};
-
+    QueryTeam::Tile<float, QUERIES, SLICE> dq = {};
     const auto slice_of = [&](auto ring) -> decltype(auto) { return pk::slice<SLICE>(ring.tile(), job.slice); };
-    const auto add_dq = [&](Step step) {
-      float* sums = args.query_sums.at(job.sequence.batch(), step.head, step.slot);
-#if VARIANT & 1
-      query_team.add_to_sum(sums + (slices > 1 ? job.slice * QUERIES * SLICE : 0), dq);
-#else
-      query_team.add_to_sum(sums + (slices > 1 ? job.slice * QUERIES * SLICE : 0), dq, shared.outbox);
-#endif
-    };
 
     if (job.steps() > 0) FOR_KEYS ? pk::acquire(k, v) : pk::acquire(q, dout, statistics);
     PK_ROLLED for (int n = 0; n < job.steps(); ++n) {
       FOR_KEYS ? pk::acquire(q, dout, statistics) : pk::acquire(k, v);
       Elements elements{team, args, job, job.step(args, n)};
       Scores p, ds;
-      Team::Operand<ELEMENT, KEYS, QUERIES> p_factor, ds_factor;
-
       team.multiply(p, k.tile(), pk::transposed(q.tile()));
       team.multiply(ds, v.tile(), pk::transposed(dout.tile()));
       team.wait<1>(p);
       elements.weigh(p, statistics.tile());
-      const auto kept_p = team.rounded<pk::Select<(VARIANT & 8) != 0, ELEMENT, float>>(p);
-#if VARIANT & 2
       team.wait(ds);
-      elements.differentiate(ds, kept_p, statistics.tile());
-      if (FOR_KEYS) team.to_operand(p_factor, elements.surviving(p)), team.mma(dv, p_factor, slice_of(dout));
-#else
-      if (FOR_KEYS) team.to_operand(p_factor, elements.surviving(p)), team.mma(dv, p_factor, slice_of(dout));
-      team.wait<FOR_KEYS>(ds);
-      elements.differentiate(ds, kept_p, statistics.tile());
-#endif
-      if (FOR_KEYS) team.to_operand(ds_factor, ds);
-#if VARIANT & 4
-      if (FOR_KEYS) team.mma(dk, ds_factor, slice_of(q));
-#endif
+      elements.differentiate(ds, team.rounded<Weight>(p), statistics.tile());
 
-      if (FOR_QUERIES) {
+      Team::Operand<ELEMENT, KEYS, QUERIES> p_factor, ds_factor;
+      if (FOR_KEYS) {
+        team.to_operand(p_factor, elements.surviving(p));
+        team.mma(dv, p_factor, slice_of(dout));
+        team.to_operand(ds_factor, ds);
+        if (!Team::asynchronous) team.mma(dk, ds_factor, slice_of(q));
+      }
+      if (FOR_QUERIES) {  // this product sums over keys, which the waves share, so dS goes through shared memory
         auto& buffer = shared.ds[buffers_used++ % BUFFERS];
         if (BUFFERS == 1) team.sync();
         team.store(buffer, ds);
@@ -131,27 +116,21 @@ PK_KERNEL(attention_backward, Args, Shared, Pipeline::threads, RESIDENT) {
         if (FOR_KEYS) query_team.multiply(dq, pk::transposed(buffer), slice_of(k));
         else query_team.mma(dq, pk::transposed(buffer), slice_of(k));
       }
-#if VARIANT & 4
-      team.wait<1>(dk, dv);
-      pk::release(q, dout, statistics);
-      team.wait(dq);
-      add_dq(elements.step);
-#else
-      if (FOR_KEYS) team.mma(dk, ds_factor, slice_of(q));
+      if (FOR_KEYS && Team::asynchronous) team.mma(dk, ds_factor, slice_of(q));  // runs while dQ is added
       if (FOR_QUERIES) query_team.wait<FOR_KEYS>(dq);
-      if (FOR_QUERIES && FOR_KEYS) add_dq(elements.step);
+      if (FOR_QUERIES && FOR_KEYS) query_team.add_to_sum(job.query_sum(args, elements.step), dq);
       if (FOR_KEYS) team.wait(dk, dv);
       FOR_KEYS ? pk::release(q, dout, statistics) : pk::release(k, v);
-#endif
     }
     if (job.steps() > 0) FOR_KEYS ? pk::release(k, v) : pk::release(q, dout, statistics);
 
     if (FOR_KEYS) {
-      team.write(job.rows_of(args.k_gradient), dk, [&](float x, pk::Position) { return x * args.scoring.scale; });
-      team.write(job.rows_of(args.v_gradient), dv, [&](float x, pk::Position) { return DROPOUT ? x * args.scoring.kept_scale : x; });
+      const float dk_scale = args.scoring.scale, dv_scale = DROPOUT ? args.scoring.kept_scale : 1.0f;
+      team.write(job.rows_of(args.k_gradient), dk, [&](float x, pk::Position) { return x * dk_scale; });
+      team.write(job.rows_of(args.v_gradient), dv, [&](float x, pk::Position) { return x * dv_scale; });
     } else if (job.steps() > 0) {
-      add_dq(job.step(args, 0));
+      query_team.add_to_sum(job.query_sum(args, job.step(args, 0)), dq);
     }
-    query_team.finish_adding();
-  });
+  };
+  shared.pipeline.run(args.jobs, describe, plan, work);
 }

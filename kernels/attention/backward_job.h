@@ -4,11 +4,12 @@
 // gradient, in no fixed order. For repeatable bits there are two launches instead: one FOR_KEYS alone, and one
 // FOR_QUERIES alone, whose jobs keep a tile of queries and pass the keys.
 //
-// Parameters: FOR_KEYS, FOR_QUERIES; GROUP, the query heads to a key head; SLICE, the gradients' columns in one job.
+// Parameters: FOR_KEYS, FOR_QUERIES; GROUP, the query heads to a key head; PARTS, the jobs that share a group, each
+// with a head of its own in the keys' gradients; SLICE, the gradients' columns in one job.
 #pragma once
 #include "attention/statistics.h"
 
-constexpr int slices = HEAD_SIZE / SLICE, heads_in_job = FOR_KEYS ? GROUP : 1;
+constexpr int slices = HEAD_SIZE / SLICE, heads_in_job = FOR_KEYS ? GROUP / PARTS : 1;
 
 using QueryTile = pk::SharedTile<ELEMENT, QUERIES, HEAD_SIZE>;
 using KeyTile = pk::SharedTile<ELEMENT, KEYS, HEAD_SIZE>;
@@ -84,6 +85,10 @@ struct Job {
                      walk<!FOR_KEYS>(args, args.statistics, args.statistics.size(2), statistics),
                      walk<FOR_KEYS>(args, args.k, s.key_row(s.keys), keys),
                      walk<FOR_KEYS>(args, args.v, s.key_row(s.keys), keys));
+  }
+
+  PK_DEVICE float* query_sum(const Args& args, Step at) const {
+    return args.query_sums.at(sequence.batch(), at.head, at.slot) + (slices > 1 ? slice * QUERIES * SLICE : 0);
   }
 
   // Keys that are not in use get zeros.

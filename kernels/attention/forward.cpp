@@ -8,7 +8,7 @@
 #include "attention/online_softmax.h"
 
 using Team = pk::Team<WAVES>;
-using Pipeline = pk::Pipeline<Team, pk::Ring<KeyTile, STAGES>, pk::Ring<QueryTile, QUERY_STAGES>, pk::Ring<ValueTile, STAGES>>;
+using Pipeline = pk::Pipeline<Team, pk::Ring<KeyTile, STAGES>, pk::Ring<ValueTile, STAGES>, pk::Ring<QueryTile, QUERY_STAGES>>;
 using Scores = Team::Tile<float, QUERIES, KEYS>;
 using Sums = Team::Tile<float, QUERIES, VALUE_SIZE>;
 using Softmax = OnlineSoftmax<Team, QUERIES>;
@@ -41,12 +41,12 @@ PK_DEVICE void finish(Team& team, const Sums& sums, Softmax& softmax, const Args
   team.for_each_row(share, [&](pk::Position at) {
     const int head = job.head(at.row), row = job.sequence.query_row(job.query(at.row));
     const float top = softmax.top[at] * (SCALE_FIRST ? 1.0f : args.scoring.scale);
-    const float total = PAGE_SIZE && job.has_bad_page ? pk::not_a_number() : softmax.total[at];
-    const auto end = Normaliser::of(top, total, SINKS && job.split == 0 ? *args.sinks.at(head) : -pk::infinity());
+    const float sink = SINKS && job.split == 0 ? *args.sinks.at(head) : -pk::infinity();
+    const auto end = Normaliser::of(top, softmax.total[at], sink);
     share[at] = DROPOUT ? end.share * args.scoring.kept_scale : end.share;
     if (at.col != 0 || at.row >= job.rows() || (SLICES > 1 && job.slice > 0)) return;
     *args.lse.at(job.output_batch(args), head, row) = end.lse;
-    if (adds_mask || SPLIT) *args.residual.at(job.output_batch(args), head, row) = end.residual;
+    if (keeps_residual || SPLIT) *args.residual.at(job.output_batch(args), head, row) = end.residual;
   });
   team.write(job.output(args), sums, [&](float x, pk::Position at) { return x * share[at]; });
 }
@@ -55,9 +55,10 @@ PK_KERNEL(attention_forward, Args, Pipeline, Pipeline::threads, RESIDENT) {
   const auto describe = [&](int number) { return Job::describe(args, number); };
   const auto plan = [&](const Job& job) { return job.loads(args); };
 
-  shared.run(args.jobs, describe, plan, [&](const Job& job, Team& team, auto k, auto q, auto v) {
+  shared.run(args.jobs, describe, plan, [&](const Job& job, Team& team, auto k, auto v, auto q) {
     team.allow_tf32(TF32);
     Softmax softmax{SCALE_FIRST ? pk::log2_e : args.scoring.scale * pk::log2_e, sizeof(ELEMENT) == 4};
+    if (PAGE_SIZE && job.has_bad_page(args)) softmax.total = Softmax::PerRow(pk::not_a_number());
     Scores scores;
     Team::Operand<ELEMENT, QUERIES, KEYS> weights;
     Sums sums = {};

@@ -19,7 +19,7 @@ struct Args {
   pk::Source<KeyTile, 4, key_run> k;                      // [B, Hkv, Tk, D], or [pages, Hkv, page size, D]
   pk::Source<ValueTile, 4, key_run> v;
   pk::Tensor<Output, 4> out;           // [splits x B, H, Tq, Dv]
-  pk::Tensor<float, 3> lse, residual;  // [splits x B, H, Tq]; the residual only if split, or with an additive mask
+  pk::Tensor<float, 3> lse, residual;  // [splits x B, H, Tq]; the residual only if split, or kept
   pk::Tensor<const float, 1> sinks;
   pk::Tensor<const PAGE, 2> pages;
   pk::Tensor<const int, 4> mask_lists;  // [B, H, query tiles, list]
@@ -35,7 +35,6 @@ struct Job {
   int first_head, first_row, split, slice;
   int key_origin, key_end;  // tiles are counted from the origin
   Route route;
-  int has_bad_page;
 
   static PK_DEVICE Job describe(const Args& args, pk::uint32 number) {
     const pk::uint32 splits = SPLIT ? args.splits : 1;
@@ -52,7 +51,6 @@ struct Job {
       const int each = job.route.count / splits, longer = job.route.count % splits;
       job.route = {job.route.first + job.split * each + pk::min(job.split, longer), each + (job.split < longer)};
     }
-    if (PAGE_SIZE && job.route.count > 0) job.has_bad_page = job.finds_bad_page(args);
     return job;
   }
 
@@ -78,8 +76,9 @@ struct Job {
     return args.mask_lists.at(sequence.number, first_head, first_row / QUERIES);
   }
 
-  PK_DEVICE bool finds_bad_page(const Args& args) const {
-    const int begin = first_key(stop(args, 0)), end = pk::min(begin + route.count * KEYS, key_end);
+  PK_DEVICE bool has_bad_page(const Args& args) const {
+    if (route.count == 0) return false;
+    const int begin = first_key(stop(args, 0)), end = pk::min(first_key(stop(args, route.count - 1)) + KEYS, key_end);
     int bad = 0;
     for (int n = begin / page_size + pk::lane_index(); n * page_size < end; n += pk::wave_size)
       bad |= pk::uint64(*args.pages.at(sequence.number, n)) >= pk::uint64(args.k.size(0));
@@ -114,6 +113,7 @@ struct Job {
 
   // Keys past the end are masked, so they may be anything. Values are not: zero times NaN is NaN.
   PK_DEVICE auto loads(const Args& args) const {
-    return pk::loads(key_tiles(args, args.k, 0, false), query_tile(args.q), key_tiles(args, args.v, slice * VALUE_SIZE, true));
+    return pk::loads(key_tiles(args, args.k, 0, false), key_tiles(args, args.v, slice * VALUE_SIZE, true),
+                     query_tile(args.q));
   }
 };

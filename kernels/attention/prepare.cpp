@@ -17,6 +17,33 @@ struct Args {
   Sequences sequences;
 };
 
+// Delta is subtracted from numbers that are nearly the same, so for fp32 the sum carries its rounding errors along.
+struct Dot {
+  static constexpr bool compensates = sizeof(ELEMENT) == 4;
+  float sum, lost;
+
+  PK_DEVICE void add(float a, float b) {
+    if (!compensates) return void(sum = pk::fma(a, b, sum));
+    const float product = pk::bit_cast<float>(pk::opaque(pk::bit_cast<pk::uint32>(a * b)));  // never fused
+    lost += pk::fma(a, b, -product);
+    add(product);
+  }
+
+  PK_DEVICE void add(float x) {
+    const float next = sum + x, moved = next - sum;
+    lost += (sum - (next - moved)) + (x - moved), sum = next;
+  }
+
+  PK_DEVICE float over_lanes() {
+    if (!compensates) return pk::wave_reduce(sum, pk::Add{}, lanes_per_row);
+    PK_UNROLL for (int mask = 1; mask < lanes_per_row; mask *= 2) {
+      lost += pk::shuffle_xor(lost, mask);
+      add(pk::shuffle_xor(sum, mask));
+    }
+    return sum + lost;
+  }
+};
+
 PK_KERNEL(attention_prepare, Args, pk::NoShared, threads, 1) {
   const pk::uint32 heads = args.query_sums.size[1], slots = args.query_sums.size[2], block = pk::block_index();
   const int head = block % heads, slot = block / heads % slots, batch = block / heads / slots;
@@ -29,20 +56,20 @@ PK_KERNEL(attention_prepare, Args, pk::NoShared, threads, 1) {
   constexpr int at_once = threads / lanes_per_row, passes = QUERIES / at_once;
   const int lane = pk::thread_index() % lanes_per_row, first = pk::thread_index() / lanes_per_row;
   const auto query_of = [&](int pass) { return place.tile * QUERIES + pass * at_once + first; };
-  float deltas[passes] = {};
+  Dot deltas[passes] = {};
   for (int col = lane * width; col < args.out.size[3] && !LONE_KEYS; col += lanes_per_row * width)
     PK_UNROLL for (int pass = 0; pass < passes; ++pass) {
       const int row = pk::min(place.sequence.query_row(query_of(pass)), args.sequences.queries - 1);
       const auto out = pk::load_vector<width>(args.out.at(batch, head, row) + col);
       const auto gradient = pk::load_vector<width>(args.out_gradient.at(batch, head, row) + col);
-      PK_UNROLL for (int e = 0; e < width; ++e) deltas[pass] = pk::fma(out.as_float(e), gradient.as_float(e), deltas[pass]);
+      PK_UNROLL for (int e = 0; e < width; ++e) deltas[pass].add(out.as_float(e), gradient.as_float(e));
     }
 
   // Lane n of a row's lanes finishes pass n.
   static_assert(passes <= lanes_per_row);
   float delta = 0.0f;
   PK_UNROLL for (int pass = 0; pass < passes; ++pass) {
-    const float total = pk::wave_reduce(deltas[pass], pk::Add{}, lanes_per_row);
+    const float total = deltas[pass].over_lanes();
     if (pass == lane) delta = total;
   }
   if (lane >= passes) return;
@@ -51,14 +78,14 @@ PK_KERNEL(attention_prepare, Args, pk::NoShared, threads, 1) {
   const bool exists = query_of(lane) < place.sequence.queries;
   const float lse = exists ? *args.lse.at(batch, head, row) : -pk::infinity();
   const bool has_weights = lse != -pk::infinity();
-  const float residual = adds_mask && has_weights ? *args.residual.at(batch, head, row) : 0.0f;
+  const float residual = keeps_residual && has_weights ? *args.residual.at(batch, head, row) : 0.0f;
   if (!has_weights) delta = 0.0f;
   else if (args.lse_gradient.data) delta -= *args.lse_gradient.at(batch, head, row);
 
   float* statistics = args.statistics.at(batch, head, slot * statistic_rows, lane * at_once + first);
   statistics[offset_row * QUERIES] = has_weights ? -lse * (SCALE_FIRST ? 1.0f : pk::log2_e) : -pk::infinity();
   statistics[delta_row * QUERIES] = delta;
-  if (adds_mask) statistics[residual_row * QUERIES] = residual;
+  if (keeps_residual) statistics[residual_row * QUERIES] = residual;
   if (SINKS && exists)
     *args.sink_gradient.at(batch, head, row) = has_weights ? -delta * pk::exp(*args.sinks.at(head) - lse - residual) : 0.0f;
 }

@@ -7,6 +7,9 @@
 
 constexpr bool adds_mask = MASK && !pk::is_same<MASK_ELEMENT, bool>;
 
+// The backward pass recomputes weights from the lse. Its rounding shows in fp32, and beside a mask's huge entries.
+constexpr bool keeps_residual = adds_mask || sizeof(ELEMENT) == 4;
+
 struct Pair {
   int head, query, key;
 };

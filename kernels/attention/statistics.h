@@ -5,6 +5,6 @@
 enum Statistic {
   offset_row,    // minus the lse, in powers of two unless SCALE_FIRST
   delta_row,     // the sum of weight x its gradient, less the lse's gradient
-  residual_row,  // only with an additive mask
+  residual_row,  // what rounding took from the lse, if that is kept
 };
-constexpr int statistic_rows = adds_mask ? 3 : 2;
+constexpr int statistic_rows = keeps_residual ? 3 : 2;

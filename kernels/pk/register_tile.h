@@ -42,17 +42,6 @@ template <class T, class Piece, int RowBlocks, int Steps> struct OperandTile {
 template <class T> constexpr bool in_registers = false;
 template <class T, class Piece, int R, int S> constexpr bool in_registers<OperandTile<T, Piece, R, S>> = true;
 
-namespace detail {
-
-// Calls f(Width of a lane's elements, their offset) for a layout in which the lanes' groups lie side by side.
-template <int Width, class Acc, class F> PK_DEVICE void for_each_group(Acc& tile, int lane, F f) {
-  PK_UNROLL for (int block = 0; block < Acc::row_blocks * Acc::col_blocks; ++block)
-    PK_UNROLL for (int e = 0; e < Atom::elements; e += Width)
-      f(&tile.x[block / Acc::col_blocks][block % Acc::col_blocks][e], 256 * block + wave_size * e + Width * lane);
-}
-
-}  // namespace detail
-
 // Where a wave's blocks lie in its team's tile: block (i, j) starts at (row + i * row_step, col + j * 16).
 struct Placement {
   int row, row_step, col;

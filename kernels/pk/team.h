@@ -15,7 +15,6 @@ template <int WaveRows, int WaveCols = 1> class Team {
     static_assert(Size % (16 * Waves) == 0, "each wave takes a multiple of 16 rows and columns");
     static constexpr int blocks = Size / (16 * Waves);
   };
-  template <class Acc> static constexpr int floats_per_wave = Acc::row_blocks * Acc::col_blocks * 256;
 
  public:
   static constexpr int waves = WaveRows * WaveCols, threads = waves * wave_size;
@@ -29,9 +28,6 @@ template <int WaveRows, int WaveCols = 1> class Team {
   template <class T, int Rows, int Cols>
   using Operand = OperandTile<T, typename Engine::template Piece<T>, Share<Rows, WaveRows>::blocks, Cols / 16>;
   template <int Rows> using PerRow = RowVector<Share<Rows, WaveRows>::blocks>;
-
-  // Shared memory for add_to_sum(), where the lowering needs any.
-  template <class Acc> using Outbox = typename Engine::template Outbox<waves, floats_per_wave<Acc>>;
 
   // A block may hold several teams, each with its own scratch.
   PK_DEVICE explicit Team(Scratch& scratch)
@@ -164,21 +160,15 @@ template <int WaveRows, int WaveCols = 1> class Team {
   }
 
   // Adds a float tile atomically to as many floats of global memory, which keep it in the order that is fastest for
-  // that. The same kind of team can read_sum() it in a later kernel. Call finish_adding() before the job ends.
-  template <class Acc> PK_DEVICE void add_to_sum(float* sum, const Acc& tile, Outbox<Acc>& outbox) const {
-    engine_.add(sum + wave_ * floats_per_wave<Acc>, tile, outbox.of_wave(wave_), lane_);
-  }
+  // that. The same kind of team can read_sum() it in a later kernel.
   template <class Acc> PK_DEVICE void add_to_sum(float* sum, const Acc& tile) const {
-    engine_.add(sum + wave_ * floats_per_wave<Acc>, tile, nullptr, lane_);
+    for_each_group(tile, [&](const float* x, int at) { Engine::add(sum + at, x); });
   }
-
-  PK_DEVICE void finish_adding() const { engine_.finish_adding(); }
 
   template <class Acc> PK_DEVICE void read_sum(Acc& tile, const float* sum) const {
-    constexpr int width = Engine::add_width;
-    detail::for_each_group<width>(tile, lane_, [&](float* x, int at) {
-      const auto group = load_vector<width>(sum + wave_ * floats_per_wave<Acc> + at);
-      PK_UNROLL for (int e = 0; e < width; ++e) x[e] = group[e];
+    for_each_group(tile, [&](float* x, int at) {
+      const auto group = load_vector<Engine::add_width>(sum + at);
+      PK_UNROLL for (int e = 0; e < group.size; ++e) x[e] = group[e];
     });
   }
 
@@ -217,6 +207,15 @@ template <int WaveRows, int WaveCols = 1> class Team {
     if constexpr (in_registers<A>) static_assert(A::row_blocks == Acc::row_blocks, "the shapes do not multiply");
     else static_assert(A::rows == Acc::row_blocks * 16 * WaveRows, "the shapes do not multiply");
     engine_.template start<Add>(sum, a, b, placement<Acc>());
+  }
+
+  // Calls f(the elements of one atomic addition, their offset), with the lanes' groups side by side.
+  template <class Acc, class F> PK_DEVICE void for_each_group(Acc& tile, F f) const {
+    constexpr int blocks = Acc::row_blocks * Acc::col_blocks;
+    const int first = wave_ * blocks * 256 + lane_ * Engine::add_width;
+    PK_UNROLL for (int n = 0; n < blocks; ++n)
+      PK_UNROLL for (int e = 0; e < Atom::elements; e += Engine::add_width)
+        f(&tile.x[n / Acc::col_blocks][n % Acc::col_blocks][e], first + 256 * n + wave_size * e);
   }
 
   template <class Shared, class F> PK_DEVICE void store_block(Shared& to, int row, int col, F element) const {

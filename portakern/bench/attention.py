@@ -79,13 +79,16 @@ def backward(device: torch.device, B: int, H: int, Hkv: int, T: int, D: int, cau
 
         own = (last_group(*inputs), upstream[-1:, :, -(H // Hkv) :])
         expected = (reference_results(*own, dtype, causal)[1:] for dtype in (torch.float64, BF16))
-        return max(error_share(*results, factor=3) for results in zip(last_group(*gradients), *expected, strict=True))
+        compared = zip(last_group(*gradients), *expected, strict=True)
+        return max(error_share(ours, truth, baseline, 3) for ours, truth, baseline in compared)
 
     peers = {name: differentiating(peer) for name, peer in PEERS.items()}
     return Contest(differentiating(attention), peers, error, operations=10 * B * H * T * T * D / (2 if causal else 1))
 
 
-def decode(device: torch.device, B: int, Tk: int, page_size: int = 0, H: int = 32, Hkv: int = 8, D: int = 128) -> Contest:
+def decode(
+    device: torch.device, B: int, Tk: int, page_size: int = 0, H: int = 32, Hkv: int = 8, D: int = 128
+) -> Contest:
     q, k, v = inputs = _inputs(device, B, H, Hkv, 1, Tk, D)
     contest = dataclasses.replace(_contest(inputs), moved_bytes=k.nbytes + v.nbytes)
     if not page_size:
@@ -98,7 +101,8 @@ def decode(device: torch.device, B: int, Tk: int, page_size: int = 0, H: int = 3
 
 
 def windowed(device: torch.device, T: int, window: int) -> Contest:
-    inputs, options = _inputs(device, 1, 32, 8, T, T, 128), {"causal": True, "window": (window - 1, 0)}
+    inputs = _inputs(device, 1, 32, 8, T, T, 128)
+    options: dict[str, Any] = {"causal": True, "window": (window - 1, 0)}
     peers: dict[str, Call] = {"no window": lambda: attention(*inputs, causal=True)}
     return Contest(lambda: attention(*inputs, **options), peers, lambda out: _last_head_error(out, inputs, **options))
 
@@ -118,7 +122,12 @@ def packed(device: torch.device, lengths: tuple[int, ...] = MIXED_LENGTHS, H: in
     )
 
 
-SHAPES = ((16, 12, 12, 1024, 64, True), (4, 32, 8, 2048, 128, True), (2, 32, 8, 8192, 128, True), (4, 16, 16, 4096, 128, False))
+SHAPES = (
+    (16, 12, 12, 1024, 64, True),
+    (4, 32, 8, 2048, 128, True),
+    (2, 32, 8, 8192, 128, True),
+    (4, 16, 16, 4096, 128, False),
+)
 DECODE_SHAPES = ((1, 32768), (32, 4096))
 
 
@@ -144,5 +153,7 @@ ROWS = [
     Row("attention in a window", "1024 of T16384", functools.partial(windowed, T=16384, window=1024)),
     Row("packed attention", "16 sequences of 15 to 8000", packed),
     *_rows("attention forward, mma lowering", held_back, config={"lowering": "mma"}),
-    *_rows("attention forward, no async copies, 64 KiB", held_back, config={"async_copy": False, "shared_limit": 65536}),
+    *_rows(
+        "attention forward, no async copies, 64 KiB", held_back, config={"async_copy": False, "shared_limit": 65536}
+    ),
 ]

@@ -37,7 +37,7 @@ def tensors_or_arrays(values: Mapping[str, Any]) -> None:
 def number(name: str, value: Any, least: float, most: float) -> float:
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not (least <= value <= most and -math.inf < value < math.inf):
+    if not (least <= float(value) <= most and -math.inf < float(value) < math.inf):
         raise ValueError(f"{name} must be a finite number from {least} to {most}, got {value}")
     return float(value)
 

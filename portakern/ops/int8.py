@@ -131,7 +131,7 @@ def _run(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any
 def _operands(a: torch.Tensor, b: torch.Tensor, *extras: torch.Tensor | None) -> list[Any]:
     """The kernel's inputs. Usually each is a view of the argument."""
     matrix = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    vectors = [None if extra is None else extra.reshape(-1).float() for extra in extras]
+    vectors = [None if extra is None else extra.reshape(-1).float().contiguous() for extra in extras]
     return [plans.as_source(matrix), plans.as_source(b), *vectors]
 
 

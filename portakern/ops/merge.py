@@ -35,7 +35,7 @@ def merge_attention(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]
 
 
 def prepare(parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
-    """Each is an output [B, H, T, D], an lse [B, H, T] and its residual or None; `parts` has a dimension before those."""
+    """Each is an output [B, H, T, D], an lse [B, H, T] and its residual or None. `parts` has a dimension before."""
     out, rows = whole[0], whole[1].numel()
     checks.length("the number of rows to merge", rows)
     # A few rows are spread over as many threads as they can use; many rows give each thread several columns.
@@ -94,7 +94,7 @@ _op = registry.register(
     lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     lambda ctx, *gradients: _backward_op(*ctx.saved_tensors, *gradients),
 )
-_backward_op = registry.register(
+_backward_op: Any = registry.register(
     "merge_attention_backward(Tensor outs, Tensor lses, Tensor out_gradient, Tensor lse_gradient) -> (Tensor, Tensor)",
     _run_backward,
     lambda outs, lses, *gradients: (outs.new_empty(outs.shape), lses.new_empty(lses.shape)),

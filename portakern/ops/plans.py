@@ -58,7 +58,7 @@ def as_source(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Sources:
-    """Tensors that rings load through a view. Called with others laid out as these were, it gives what to launch with."""
+    """Tensors that rings load through a view. Given others laid out as these were, it gives what to launch with."""
 
     def __init__(self, view: Callable[[torch.Tensor], torch.Tensor], *tensors: torch.Tensor) -> None:
         self._view = view

@@ -74,13 +74,14 @@ def _plan(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any,
     if not all(map(is_source, (x, cos, sin))) or cos.shape[1] % width:
         width = 1
     runs = shape[2] * plans.ceil_div(shape[3], 2 * width)
+    threads = min(plans.round_up(max(runs, 1), site.target.wave_size), _MOST_THREADS)
     position = torch.int32 if positions is None else positions.dtype
     kernel = plans.kernel(
         "rope", element=dtype, angle=cos.dtype, position=position, interleaved=interleaved, width=width
     )
     launch = kernel.prepare(
         x, cos, sin, None if positions is None else positions.expand(shape[:2]), site.empty(shape, dtype=dtype),
-        -1.0 if back else 1.0, grid=shape[0] * shape[1], block=min(plans.round_up(max(runs, 1), site.target.wave_size), _MOST_THREADS),
+        -1.0 if back else 1.0, grid=shape[0] * shape[1], block=threads,
     )  # fmt: skip
 
     def plan(*tensors: torch.Tensor | None) -> torch.Tensor:

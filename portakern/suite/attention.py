@@ -162,6 +162,6 @@ for _page in (0, 16, 256):
 for _dtype, _size, _causal in itertools.product((FP16, BF16), (64, 128), (False, True)):
     CASES.add(random, Scale.FULL, dtype=_dtype, D=_size, Tq=1023, causal=_causal)
     CASES.add(random, Scale.GPU, dtype=_dtype, D=_size, B=3, Tq=1500, Tk=2100, H=12, Hkv=4, causal=_causal)
-CASES.add(random, Scale.GPU, dtype=FP16, D=64, B=700, Tq=17, H=100, causal=True)
+CASES.add(random, Scale.GPU, dtype=FP16, D=64, B=7, Tq=17, H=10000, causal=True)
 CASES.add(repeatable, Scale.GPU, B=5, Tq=777, Tk=901, H=16, Hkv=4)
 CASES.add(beyond_32_bits, Scale.GPU)

@@ -98,8 +98,8 @@ def long_sequence(trial: Trial, T: int = 131072, tail: int = 192) -> None:
     _require_zero("a query whose output has none", dq[:, :-tail])
     ours = (out[:, -tail:].detach(), dq[:, -tail:], dk, dv)
     expected = (reference_results((q[:, -tail:], k, v), upstream[:, -tail:], dtype) for dtype in (torch.float64, BF16))
-    for n, results in enumerate(zip(ours, *expected, strict=True)):
-        trial.within(error_share(*results, factor=3 if n else 2))
+    for n, (result, truth, baseline) in enumerate(zip(ours, *expected, strict=True)):
+        trial.within(error_share(result, truth, baseline, 3 if n else 2))
 
 
 def reference_results(inputs: Any, upstream: torch.Tensor, dtype: torch.dtype, causal: bool = True) -> tuple[Any, ...]:

@@ -34,7 +34,9 @@ def problem(
 
     `mask` is "bool" or "float", then the dimensions that it has in full, as in "bool:BQK".
     """
-    sizes = {name: rest.pop(name) for name in ("dtype", "B", "Tq", "Tk", "H", "Hkv", "D", "Dv") if name in rest}
+    sizes: dict[str, Any] = {
+        name: rest.pop(name) for name in ("dtype", "B", "Tq", "Tk", "H", "Hkv", "D", "Dv") if name in rest
+    }
     sequences = len(packed) or len(kv_lens) or sizes.get("B", 1)
     if packed:
         spare = 5  # rows past the last offset

@@ -15,7 +15,7 @@ from portakern.suite.attention_inputs import BF16, FP16, FP32, dense
 from portakern.suite.case import Cases, Scale, Trial
 
 
-def _tables(trial: Trial, positions: int, pairs: int) -> dict[str, torch.Tensor]:
+def _tables(trial: Trial, positions: int, pairs: int) -> dict[str, Any]:
     angles = torch.arange(positions, dtype=torch.float64)[:, None] * 10000 ** -(torch.arange(pairs) / pairs)
     return {"cos": trial.tensor(angles.cos(), FP32), "sin": trial.tensor(angles.sin(), FP32)}
 
@@ -58,8 +58,8 @@ def merged_halves(trial: Trial) -> None:
         return merge_attention(*zip(*halves, strict=True))[0]
 
     whole = (results(reference.attention, dtype) for dtype in (torch.float64, BF16))
-    for n, compared in enumerate(zip(results(in_halves, BF16), *whole, strict=True)):
-        trial.within(error_share(*compared, factor=3 if n else 2))
+    for n, (result, truth, baseline) in enumerate(zip(results(in_halves, BF16), *whole, strict=True)):
+        trial.within(error_share(result, truth, baseline, 3 if n else 2))
 
 
 CASES = Cases("attention")

@@ -11,6 +11,7 @@ from portakern.ops import checks, registry
 from portakern.ops.attention import backward, forward, validation
 from portakern.ops.attention import options as parsing
 from portakern.ops.attention.options import Extras
+from portakern.ops.attention.problem import keeps_residual
 
 
 def attention(
@@ -105,11 +106,7 @@ def _run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> Any:
 def _fake(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, *rest: Any) -> Any:
     out_shape, lse_shape = forward.result_shapes(q, v)
     lse = q.new_empty(lse_shape, dtype=torch.float32)
-    return _or_empty(q, (q.new_empty(out_shape), lse, torch.empty_like(lse) if _is_additive(mask) else None))
-
-
-def _is_additive(mask: torch.Tensor | None) -> bool:
-    return mask is not None and mask.dtype != torch.bool
+    return _or_empty(q, (q.new_empty(out_shape), lse, torch.empty_like(lse) if keeps_residual(q, mask) else None))
 
 
 def _run_backward(*arguments: Any) -> Any:
@@ -136,7 +133,7 @@ def _differentiate(ctx: Any, out_gradient: Any, lse_gradient: Any, _: Any) -> tu
     extras, wants_mask = Extras(*rest), ctx.needs_input_grad[3]
     backward.check(q, v, extras)
     out_gradient = torch.zeros_like(out) if out_gradient is None else out_gradient
-    saved = (q, k, v, out, lse, residual if _is_additive(extras.mask) else None, out_gradient, lse_gradient)
+    saved = (q, k, v, out, lse, residual if keeps_residual(q, extras.mask) else None, out_gradient, lse_gradient)
     gradients = _backward_op(*saved, wants_mask, *extras, *ctx.options)
     return tuple(gradients[n] if wanted else None for n, wanted in enumerate(ctx.needs_input_grad))
 

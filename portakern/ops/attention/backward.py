@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -51,9 +52,13 @@ def run(saved: Saved, extras: Extras, options: Options, wants_mask: bool) -> lis
 
 
 class Kernels:
-    def __init__(self, problem: Problem, target: Target, wants_mask: bool = False) -> None:
+    def __init__(self, problem: Problem, target: Target, multiprocessors: int, wants_mask: bool = False) -> None:
         self._problem, self._wants_mask = problem, wants_mask
         self.tiles = tiling.backward_tiles(target, problem)
+        # A job takes a whole group of heads, unless that leaves too few jobs to fill the device evenly.
+        jobs = problem.sequences * problem.kv_heads * plans.ceil_div(problem.usual_keys, self.tiles.keys)
+        divisors = (parts for parts in range(1, problem.group) if problem.group % parts == 0)
+        self.parts = next((parts for parts in divisors if jobs * parts >= 1.5 * multiprocessors), problem.group)
         self.lists_mask = problem.extras.mask is not None and problem.keys > 0
         left, right, top_left = problem.options[:3]
         sees_one = problem.keys == 1 or left == right == 0 or (top_left and right == 0 and problem.queries == 1)
@@ -66,8 +71,8 @@ class Kernels:
     def main(self, for_keys: bool = True, for_queries: bool = True) -> Kernel:
         return plans.kernel(
             "attention/backward", **self._problem.parameters(self.lists_mask), **vars(self.tiles),
-            group=self._problem.group, for_keys=for_keys, for_queries=for_queries, lone_keys=self._lone_keys,
-            mask_gradient=self._wants_mask and for_keys,
+            group=self._problem.group, parts=self.parts, for_keys=for_keys, for_queries=for_queries,
+            lone_keys=self._lone_keys, mask_gradient=self._wants_mask and for_keys,
         )  # fmt: skip
 
     def finish(self) -> Kernel:
@@ -92,11 +97,12 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
     validation.check(q, k, v, extras)
     check(q, v, extras)
     site, problem = dispatch.site_of(q.device), Problem(q, k, v, extras, options)
-    kernels = Kernels(problem, site.target, wants_mask)
+    kernels = Kernels(problem, site.target, site.device.multiprocessors, wants_mask)
     tiles, rows = kernels.tiles, (problem.batch, problem.heads, problem.queries)
     slots, slices = problem.slots(problem.queries, tiles.queries), tiles.head_size // tiles.slice
     empty, dtype, shapes = site.empty, q.dtype, [tuple(x.shape) for x in (q, k, v)]
-    statistics_shape = (*rows[:2], slots * (3 if problem.adds_mask else 2), tiles.queries)
+    shapes[1:] = [(*shape[:-2], shape[-2] * kernels.parts, shape[-1]) for shape in shapes[1:]]
+    statistics_shape = (*rows[:2], slots * (3 if problem.keeps_residual else 2), tiles.queries)
     sums_shape = (*rows[:2], slots, tiles.queries * tiles.head_size)
     has_sinks, mask_shape = extras.sinks is not None, None
     if wants_mask and extras.mask is not None:
@@ -128,6 +134,8 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
         buffers.query_sums, by_head(buffers.q_gradient), *sequences, problem.scale, grid=(blocks, slices)
     )
 
+    sum_keys, sum_values = (_summing(site, gradient, kernels.parts) for gradient in buffers[1:3])
+
     def plan(saved: Saved, extras: Extras) -> list[torch.Tensor | None]:
         buffers, indices = allocate(), sequence_tensors(extras)
         out, out_gradient = outputs(saved.out, saved.out_gradient)
@@ -141,9 +149,29 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
         mask, sinks = buffers.mask_gradient, buffers.sink_gradient
         if mask is not None and extras.mask is not None:
             mask = mask.sum_to_size(extras.mask.shape).to(extras.mask.dtype)
-        return [*buffers[:3], mask, None if sinks is None else sinks.sum((0, 2))]
+        dq, dk, dv = buffers[:3]
+        del buffers, written  # the fp32 sums make room for what follows
+        return [dq, sum_keys(dk), sum_values(dv), mask, None if sinks is None else sinks.sum((0, 2))]
 
     return plan
+
+
+def _summing(site: dispatch.Site, example: torch.Tensor, parts: int) -> Callable[[torch.Tensor], torch.Tensor]:
+    """What sums a gradient that has `parts` heads for each key head."""
+    if parts == 1:
+        return lambda gradient: gradient
+    shape, dtype = (*example.shape[:-2], example.shape[-2] // parts, example.shape[-1]), example.dtype
+    by_token, total = example.flatten(0, -3).unflatten(1, (shape[-2], parts)), site.empty(shape, dtype=dtype)
+    launch = plans.kernel("attention/sum_parts", element=dtype).prepare(
+        by_token, total.flatten(0, -3), grid=len(by_token)
+    )
+
+    def summed(gradient: torch.Tensor) -> torch.Tensor:
+        total = site.empty(shape, dtype=dtype)
+        launch(gradient, total)
+        return total
+
+    return summed
 
 
 def _per_query(saved: Saved) -> tuple[Any, ...]:
@@ -157,9 +185,9 @@ class _Pass:
         self, site: dispatch.Site, problem: Problem, kernels: Kernels, sources: list[torch.Tensor], buffers: _Buffers,
         for_keys: bool, for_queries: bool,
     ) -> None:  # fmt: skip
-        tiles, group = kernels.tiles, problem.group if for_keys else 1
+        tiles, group = kernels.tiles, problem.group // kernels.parts if for_keys else 1
         lists = MaskLists(site, problem, tiles.queries, tiles.keys, group, for_keys) if kernels.lists_mask else None
-        heads = problem.kv_heads if for_keys else problem.heads
+        heads = problem.kv_heads * kernels.parts if for_keys else problem.heads
         slots = problem.slots(problem.keys, tiles.keys) if for_keys else problem.slots(problem.queries, tiles.queries)
         jobs_per_head = slots * (tiles.head_size // tiles.slice)
         passed_bytes = group * problem.usual_queries * tiles.head_size * (2 * problem.dtype.itemsize + 4)
@@ -173,7 +201,7 @@ class _Pass:
         self._lists = lists
 
     def __call__(self, sources: list[torch.Tensor], buffers: _Buffers, extras: Extras) -> None:
-        listed = self._lists and self._lists(extras.mask)
+        listed = self._lists(extras.mask) if self._lists else None
         written = (buffers.k_gradient, buffers.v_gradient, buffers.query_sums, buffers.mask_gradient)
         others = (listed, *sequence_tensors(extras), *scoring_tensors(extras))
         self._launch(*sources, buffers.statistics, *plans.present(*written, *others))

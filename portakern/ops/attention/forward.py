@@ -25,7 +25,7 @@ _plans = plans.Plans()
 
 
 def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options) -> Results:
-    """The output, the lse, and with an additive mask what rounding took from the lse."""
+    """The output, the lse, and what rounding took from the lse if the backward pass needs that."""
     key = (settings.current(), options, allows_tf32(q.dtype), *map(plans.layout_of, (q, k, v, *extras)))
     plan = _plans.get(key) or _plans.add(key, _plan(q, k, v, extras, options))
     if checks.reads_indices():
@@ -86,7 +86,7 @@ def _plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, opt
         out, lse = empty(out_shape, dtype=dtype), empty(lse_shape, dtype=torch.float32)
         return out, lse, empty(lse_shape, dtype=torch.float32) if keeps_residual else None
 
-    keeps_residual = problem.adds_mask
+    keeps_residual = problem.keeps_residual
     if 0 in lse_shape:
         return lambda *_: results()
     choice = Choice(problem, site.target, site.device.multiprocessors)
@@ -116,7 +116,7 @@ def _plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, opt
     def plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras) -> Results:
         final = results()
         written = partial_results() if merge_splits else final
-        listed = lists and lists(extras.mask)
+        listed = lists(extras.mask) if lists else None
         others = (extras.sinks, extras.block_table, listed, *sequence_tensors(extras), *scoring_tensors(extras))
         launch(*sources(q, k, v), *plans.present(*written, *others))
         if merge_splits:

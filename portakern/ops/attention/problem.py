@@ -26,6 +26,11 @@ def allows_tf32(dtype: torch.dtype) -> bool:
     return matmul.allow_tf32 if precision is None else precision == "tf32"
 
 
+def keeps_residual(q: torch.Tensor, mask: torch.Tensor | None) -> bool:
+    """Whether the backward pass needs what rounding took from the lse, as in kernels/attention/scoring.h."""
+    return q.dtype == torch.float32 or (mask is not None and mask.dtype != torch.bool)
+
+
 def _dtype(tensor: torch.Tensor | None, otherwise: torch.dtype = torch.int32) -> torch.dtype:
     return otherwise if tensor is None else tensor.dtype
 
@@ -41,6 +46,7 @@ class Problem:
         self.packed = extras.cu_seqlens_q is not None
         self.sequences = self.batch if extras.cu_seqlens_q is None else len(extras.cu_seqlens_q) - 1
         self.scale = self.head_size**-0.5 if options.scale is None else options.scale
+        self.keeps_residual = keeps_residual(q, extras.mask)
         self.adds_mask = extras.mask is not None and extras.mask.dtype != torch.bool
 
         # Only the device knows a packed batch's lengths, so tiles are chosen for their mean.

@@ -40,13 +40,12 @@ class BackwardTiles:
     query_stages: int = 1
     buffers: int = 1
     resident: int = 1
-    variant: int = 0
 
-    def shared_bytes(self, itemsize: int, has_outbox: bool) -> int:
+    def shared_bytes(self, itemsize: int) -> int:
         rows = 2 * (self.key_stages * self.keys + self.query_stages * self.queries)
         tiles = (rows * self.head_size + self.buffers * self.keys * self.queries) * itemsize
-        floats = self.queries * (3 * self.query_stages + has_outbox * self.slice)
-        return tiles + 4 * floats + plans.scratch_bytes(self.waves) + plans.ALIGNMENT_BYTES
+        statistics = plans.round_up(3 * 4 * self.queries * self.query_stages, plans.ALIGNMENT_BYTES)
+        return tiles + statistics + plans.scratch_bytes(self.waves)
 
 
 def forward_tiles(target: Target, problem: Problem, rows: int) -> ForwardTiles:
@@ -56,10 +55,8 @@ def forward_tiles(target: Target, problem: Problem, rows: int) -> ForwardTiles:
 
 
 def backward_tiles(target: Target, problem: Problem) -> BackwardTiles:
-    def size(tiles: BackwardTiles) -> int:
-        return tiles.shared_bytes(problem.dtype.itemsize, target.asynchronous_products)
-
-    return plans.first_that_fits(_backward_tilings(target, problem), size, target)
+    tilings = _backward_tilings(target, problem)
+    return plans.first_that_fits(tilings, lambda tiles: tiles.shared_bytes(problem.dtype.itemsize), target)
 
 
 def _forward_tilings(target: Target, problem: Problem, rows: int) -> Iterator[ForwardTiles]:
@@ -75,6 +72,7 @@ def _forward_tilings(target: Target, problem: Problem, rows: int) -> Iterator[Fo
         if rows <= FEW_ROWS:
             yield from (ForwardTiles(head, value, 64, n, 4, stages=3) for n in (keys, 64))
         else:
+            yield ForwardTiles(head, value, 128, keys, 8, stages=3, query_stages=2)  # small heads have short jobs
             yield from (ForwardTiles(head, value, 128, n, 8, stages=2) for n in (keys, 64))
         yield from (ForwardTiles(head, value, 64, n, 4, stages=2) for n in (64, 32, 16))
     elif not (target.bulky_operands or is_float):
@@ -99,7 +97,7 @@ def _backward_tilings(target: Target, problem: Problem) -> Iterator[BackwardTile
 
     if target.asynchronous_products and not is_float:
         if head <= 128 and not problem.is_intricate:
-            yield BackwardTiles(head, width, 8192 // head, 128, 8, query_stages=2, buffers=2, variant=10 * (head == 64))
+            yield BackwardTiles(head, width, 8192 // head, 128, 8, query_stages=2, buffers=2)
         yield BackwardTiles(head, 64, 64, 64, 4, query_stages=2, buffers=2)
     if not (target.bulky_operands or is_float):
         stages = 1 if target.prefetches_in_registers else 2

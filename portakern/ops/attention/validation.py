@@ -42,12 +42,12 @@ def check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras) -> 
     if extras.mask is not None:
         checks.tensor("mask", extras.mask, (torch.bool, *checks.FLOATS))
         checks.broadcasts("mask", extras.mask, (sequences, heads, queries, keys), "[B, H, Tq, Tk]")
-    for name, tensor, shapes in (
+    for name, per_head, shapes in (
         ("sinks", extras.sinks, [[heads]]),
         ("alibi_slopes", extras.alibi_slopes, [[heads], [sequences, heads], [1, heads]]),
     ):
-        if tensor is not None and list(tensor.shape) not in shapes:
-            raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes[:2]))}, got {list(tensor.shape)}")
+        if per_head is not None and list(per_head.shape) not in shapes:
+            raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes[:2]))}, got {list(per_head.shape)}")
     checks.same_device(q=q, k=k, v=v, **extras._asdict())
 
 
