@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -19,35 +20,43 @@ _plans = plans.Plans()
 def chunked_inverse(
     a: Any, *, layout: str = "contiguous", upper: bool = False, cu_seqlens: Any = None, out_dtype: Any = None
 ) -> Any:
-    """(I + A)⁻¹ for each C x C chunk, where A is the chunk's strictly lower triangle. The rest of it is ignored.
+    """(I + A)⁻¹ for each C x C chunk, where A is the chunk's strictly lower or upper triangle. The rest is ignored.
 
     Args:
         a: [..., C, C] if `layout` is "contiguous". [B, T, H, C] if it is "bsnd": row t of a sequence is then
             row t mod C of its chunk, and a short last chunk is inverted at its own size. C is at most 128.
+        cu_seqlens: [n + 1] offsets of the sequences in a "bsnd" batch of one. Rows outside them are zero.
         out_dtype: the input's by default.
     """
-    checks.not_implemented("chunked_inverse", upper=upper, cu_seqlens=cu_seqlens is not None)
-    if registry.is_direct(a):
-        return _run(a, layout, out_dtype)
-    if not isinstance(a, torch.Tensor):
-        return arrays.call_with_tensors(chunked_inverse, a=a, layout=layout, out_dtype=out_dtype)
-    _check(a, layout, out_dtype)
-    return _op(a, layout, out_dtype)
+    if not isinstance(a, torch.Tensor) or arrays.is_array(cu_seqlens):
+        options = {"layout": layout, "upper": upper, "cu_seqlens": cu_seqlens, "out_dtype": out_dtype}
+        return arrays.call_with_tensors(chunked_inverse, a=a, **options)
+    _check(a, cu_seqlens, layout, upper, out_dtype)
+    run = _run if registry.is_direct(*plans.present(a, cu_seqlens)) else _op
+    return run(a, cu_seqlens, layout, bool(upper), out_dtype or a.dtype)
 
 
-def kernel(target: Target, input: torch.dtype, output: torch.dtype, chunk: int) -> Kernel:
+def kernel(target: Target, dtypes: Sequence[torch.dtype], chunk: int, **options: Hashable) -> Kernel:
+    """For the dtypes of A and X, the inverse. For those of X, its gradient and A's, the backward pass."""
+    defines = {"chunk": chunk, "upper": False, "packed": False, "offset": torch.int32} | options
     # A block loads, solves and stores in turn, so it takes several at once to keep the memory busy.
     resident = 1 if target.bulky_operands else min(8, 384 // chunk)
-    return plans.kernel("chunked_inverse", input=input, output=output, chunk=chunk, resident=resident)
+    if len(dtypes) == 2:
+        return plans.kernel("chunked_inverse", input=dtypes[0], output=dtypes[1], resident=resident, **defines)
+    types = dict(zip(("inverse", "upstream", "output"), dtypes, strict=True))
+    return plans.kernel("chunked_inverse_backward", resident=min(resident, 256 // chunk, 4), **types, **defines)
 
 
 def default_kernels(target: Target) -> dict[str, Kernel]:
-    return {f"fp32 C={chunk}": kernel(target, torch.float32, torch.float32, chunk) for chunk in (32, 64, 128)}
+    kernels = {f"fp32 C={chunk}": kernel(target, [torch.float32] * 2, chunk) for chunk in (32, 64, 128)}
+    return kernels | {"fp32 C=64 backward": kernel(target, [torch.float32] * 3, 64)}
 
 
-def _check(a: torch.Tensor, layout: str, out_dtype: torch.dtype | None) -> None:
+def _check(a: torch.Tensor, offsets: torch.Tensor | None, layout: str, upper: bool, out_dtype: Any) -> None:
     checks.tensor("a", a, checks.FLOATS)
     checks.dtype("out_dtype", out_dtype, checks.FLOATS)
+    if isinstance(upper, torch.Tensor) or upper not in (False, True):
+        raise TypeError(f"upper must be True or False, got {upper!r}")
     if layout == "bsnd":
         checks.rank("a", a, ("B", "T", "H", "C"))
         checks.length("a's T", a.shape[1])
@@ -57,11 +66,27 @@ def _check(a: torch.Tensor, layout: str, out_dtype: torch.dtype | None) -> None:
         raise ValueError(f"a must have shape [..., C, C] in the contiguous layout, got {list(a.shape)}")
     if a.shape[-1] > _LARGEST_CHUNK:
         raise ValueError(f"a's chunk size must be at most {_LARGEST_CHUNK}, got {a.shape[-1]}")
+    if offsets is None:
+        return
+    checks.tensor("cu_seqlens", offsets, checks.INDICES)
+    if offsets.dim() != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"cu_seqlens must have shape [n + 1], got {list(offsets.shape)}")
+    if layout != "bsnd":
+        raise ValueError(f"cu_seqlens needs layout='bsnd', got {layout!r}")
+    if a.shape[0] != 1:
+        raise ValueError(f"a must have B=1 with cu_seqlens, got shape {list(a.shape)}")
+    checks.same_device(a=a, cu_seqlens=offsets)
 
 
-def _run(a: torch.Tensor, layout: str, out_dtype: torch.dtype | None) -> Any:
-    key = (settings.current(), plans.layout_of(a), layout, out_dtype)
-    return (_plans.get(key) or _plans.add(key, _plan(a, layout, out_dtype)))(a)
+def _run(a: torch.Tensor, offsets: torch.Tensor | None, layout: str, upper: bool, dtype: torch.dtype) -> Any:
+    if offsets is not None and checks.reads_indices():
+        checks.offsets("cu_seqlens", offsets, a.shape[1])
+    return _launch([a], offsets, layout, upper, dtype)
+
+
+def _launch(inputs: Sequence[torch.Tensor], offsets: torch.Tensor | None, *options: Any) -> Any:
+    key = (settings.current(), *map(plans.layout_of, inputs), plans.layout_of(offsets), options)
+    return (_plans.get(key) or _plans.add(key, _plan(inputs, offsets, *options)))(inputs, offsets)
 
 
 def _as_bsnd(a: torch.Tensor, layout: str) -> torch.Tensor:
@@ -71,33 +96,59 @@ def _as_bsnd(a: torch.Tensor, layout: str) -> torch.Tensor:
     return a.reshape(-1, a.shape[-3] if a.dim() > 2 else 1, *a.shape[-2:]).transpose(1, 2)
 
 
-def _plan(a: torch.Tensor, layout: str, out_dtype: torch.dtype | None) -> plans.Plan:
-    _check(a, layout, out_dtype)
-    site, shape, output = dispatch.site_of(a.device), tuple(a.shape), out_dtype or a.dtype
-    if a.numel() == 0:
-        return lambda a: site.empty(shape, dtype=output)
+def _plan(
+    inputs: Sequence[torch.Tensor], offsets: torch.Tensor | None, layout: str, upper: bool, dtype: torch.dtype
+) -> plans.Plan:
+    """The inputs are A for the inverse, or X and its gradient for the backward pass."""
+    site, shape = dispatch.site_of(inputs[0].device), tuple(inputs[0].shape)
+    if inputs[0].numel() == 0:
+        return lambda *_: site.empty(shape, dtype=dtype)
 
-    sequences = _as_bsnd(a, layout)
-    copies = sequences.data_ptr() != a.data_ptr()
-    batch, length, heads, size = sequences.shape
-    chunks, padded = batch * plans.ceil_div(length, size) * heads, max(plans.power_of_two_from(size), 16)
-    checks.length("the number of chunks", chunks)
-    launch = kernel(site.target, a.dtype, output, padded).prepare(
-        sequences,
-        _as_bsnd(site.empty(shape, dtype=output), layout),
-        grid=plans.ceil_div(chunks * padded, _LARGEST_CHUNK),
+    views = [_as_bsnd(tensor, layout) for tensor in inputs]
+    copies = any(view.data_ptr() != tensor.data_ptr() for view, tensor in zip(views, inputs, strict=True))
+    batch, length, heads, size = views[0].shape
+    slots = batch * plans.ceil_div(length, size) if offsets is None else length // size + len(offsets) + 1
+    checks.length("the number of chunks", slots * heads)
+    padded = max(plans.power_of_two_from(size), 16)
+    packing = {} if offsets is None else {"packed": True, "offset": offsets.dtype}
+    launch = kernel(site.target, [*(view.dtype for view in views), dtype], padded, upper=upper, **packing).prepare(
+        *views,
+        offsets,
+        _as_bsnd(site.empty(shape, dtype=dtype), layout),
+        grid=plans.ceil_div(slots * heads * padded, _LARGEST_CHUNK),
     )
 
-    def plan(a: torch.Tensor) -> torch.Tensor:
-        x = site.empty(shape, dtype=output)
-        launch(_as_bsnd(a, layout) if copies else a, x)
-        return x
+    def plan(inputs: Sequence[torch.Tensor], offsets: torch.Tensor | None) -> torch.Tensor:
+        result = site.empty(shape, dtype=dtype)
+        launch(
+            *([_as_bsnd(tensor, layout) for tensor in inputs] if copies else inputs), *plans.present(offsets), result
+        )
+        return result
 
     return plan
 
 
-def _fake(a: torch.Tensor, layout: str, out_dtype: torch.dtype | None) -> torch.Tensor:
-    return a.new_empty(a.shape, dtype=out_dtype)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    a, offsets, ctx.layout, ctx.upper, _ = inputs
+    # An inverse that is coarser than A would cost A's gradient its precision.
+    ctx.dtype, ctx.recomputes = a.dtype, torch.finfo(output.dtype).eps > torch.finfo(a.dtype).eps
+    ctx.save_for_backward(a if ctx.recomputes else output, offsets)
 
 
-_op = registry.register("chunked_inverse(Tensor a, str layout, ScalarType? out_dtype) -> Tensor", _run, _fake)
+def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    saved, offsets = ctx.saved_tensors
+    options = (offsets, ctx.layout, ctx.upper, ctx.dtype)
+    return _backward_op(_op(saved, *options) if ctx.recomputes else saved, gradient, *options), None, None, None, None
+
+
+def _fake(first: torch.Tensor, *others: Any) -> torch.Tensor:
+    return first.new_empty(first.shape, dtype=others[-1])
+
+
+_OPTIONS = "Tensor? cu_seqlens, str layout, bool upper, ScalarType dtype"
+_op = registry.register(f"chunked_inverse(Tensor a, {_OPTIONS}) -> Tensor", _run, _fake, _save, _differentiate)
+_backward_op = registry.register(
+    f"chunked_inverse_backward(Tensor x, Tensor gradient, {_OPTIONS}) -> Tensor",
+    lambda x, gradient, *options: _launch([x, gradient], *options),
+    _fake,
+)

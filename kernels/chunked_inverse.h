@@ -1,0 +1,119 @@
+// What the chunked inverse and its gradient share: where chunks lie, and their triangles in shared memory.
+// Both speak of a lower triangle of 16 x 16 blocks. For an upper one, they count the blocks from the other end.
+//
+// Parameters: CHUNK, the power of two from 16 to 128 that chunks are padded to; UPPER;
+// PACKED, if offsets cut the one batch row into sequences, and OFFSET, their type.
+#pragma once
+
+constexpr int threads = 128, waves = threads / pk::wave_size;  // a thread for each row of the block's chunks
+constexpr int chunks = threads / CHUNK, sides = CHUNK / 16;
+
+using Team = pk::Team<1>;
+using Block = pk::SharedTile<float, 16, 16>;
+using Tile = Team::Tile<float, 16, 16>;
+using Offsets = pk::Tensor<const OFFSET, 1>;
+
+// The first row or column of block n, and the other way round.
+PK_DEVICE constexpr int start_of(int n) { return 16 * (UPPER ? sides - 1 - n : n); }
+PK_DEVICE constexpr int block_of(int index) { return UPPER ? sides - 1 - index / 16 : index / 16; }
+
+struct Triangle {
+  Block blocks[sides * (sides + 1) / 2];
+  PK_DEVICE Block& operator()(int i, int j) { return blocks[i * (i + 1) / 2 + j]; }
+};
+
+struct Chunk {
+  int batch, head, first_row;
+  int rows, size;  // rows that belong to no sequence make a chunk of size 0
+
+  // Whether the element is in the strict triangle, and whether any of four from there on is.
+  PK_DEVICE bool has(int row, int col) const { return UPPER ? row < col && col < size : col < row && row < size; }
+  PK_DEVICE bool has_any_of_four(int row, int col) const {
+    return UPPER ? row < pk::min(col + 3, size - 1) && col < size : has(row, col);
+  }
+
+  template <class T> PK_DEVICE T* start_in(const pk::Tensor<T, 4>& tensor) const {
+    return tensor.at(batch, first_row, head);
+  }
+  template <class T> PK_DEVICE pk::View<T> view_of(const pk::Tensor<T, 4>& tensor) const {
+    return {start_in(tensor), tensor.stride[1], rows, int(tensor.size[3])};
+  }
+};
+
+// Chunks are numbered along the heads first, as they lie in [B, T, H, C]. Some numbers have no rows.
+PK_DEVICE Chunk find_chunk(const pk::int64 (&shape)[4], const Offsets& offsets, int in_block) {
+  const pk::uint32 number = pk::uint32(pk::block_index()) * chunks + in_block;
+  const pk::uint32 length = shape[1], heads = shape[2], full = shape[3], slot = number / heads;
+  const int head = number % heads;
+  if constexpr (!PACKED) {
+    const pk::uint32 per_sequence = pk::ceil_div(length, full), first_row = slot % per_sequence * full;
+    const int batch = slot / per_sequence, rows = batch < shape[0] ? pk::min(full, length - first_row) : 0;
+    return {batch, head, int(first_row), rows, rows};
+  }
+
+  // The offsets, which were never checked, cut the rows into parts. The first and the last part are no sequences.
+  const pk::uint32 last = offsets.size[0];
+  const auto begin = [&](pk::uint32 part) -> pk::uint32 {
+    return part == 0 ? 0 : part > last ? length : pk::clamp<OFFSET>(*offsets.at(part - 1), 0, length);
+  };
+  // With a spare slot for each part, its first is begin / full + part: no sum over the earlier parts is needed.
+  pk::uint32 part = 0;
+  for (pk::uint32 high = pk::min(last, slot); part < high;) {
+    const pk::uint32 middle = (part + high + 1) / 2;
+    if (begin(middle) < pk::uint64(slot - middle + 1) * full) part = middle;
+    else high = middle - 1;
+  }
+  const pk::int64 first_row = begin(part) % full + pk::int64(slot - part) * full;
+  const int rows = pk::clamp<pk::int64>(begin(part + 1) - first_row, 0, full);
+  return {0, head, rows ? int(first_row) : 0, rows, part > 0 && part < last ? rows : 0};
+}
+
+// Loads the strict triangle times `sign`, with `diagonal` on the diagonal. The chunk's CHUNK threads share each block.
+template <class T>
+PK_DEVICE void load_triangle(Triangle& to, const pk::Tensor<const T, 4>& tensor, const Chunk& chunk, int thread,
+                             float sign, float diagonal) {
+  constexpr int per_block = 16 * 4, passes = pk::ceil_div(per_block, CHUNK), at_once = pk::ceil_div(CHUNK, per_block);
+  using Part = pk::Vector<T, 4>;
+  const T* from = chunk.start_in(tensor);
+  const pk::int64 row_stride = tensor.stride[1], col_stride = tensor.stride[3];
+  const bool vectorised = col_stride == 1 && pk::is_aligned(from, sizeof(Part)) && (row_stride | tensor.size[3]) % 4 == 0;
+
+  // Calls f(number in this thread's share, row, col) for each group of four columns.
+  const auto for_each_part = [&](auto f) {
+    int n = 0;
+    PK_UNROLL for (int i = 0; i < sides; ++i)
+      PK_UNROLL for (int j = 0; j <= i; j += at_once)
+        PK_UNROLL for (int pass = 0; pass < passes; ++pass, ++n) {
+          const int place = thread + pass * CHUNK, block = j + place / per_block;
+          if (at_once == 1 || block <= i) f(n, start_of(i) + place % per_block / 4, start_of(block) + place % 4 * 4);
+        }
+  };
+  const auto keep = [&](int row, int col, auto element) {
+    const auto value = [&](int e) {
+      return chunk.has(row, col + e) ? sign * element(e) : row == col + e ? diagonal : 0.0f;
+    };
+    pk::store_vector(to(block_of(row), block_of(col)).at(row % 16, col % 16), pk::Vector<float, 4>::of(value));
+  };
+
+  if (vectorised) {
+    Part parts[sides * (sides + 1) / 2 * passes];
+    for_each_part([&](int n, int row, int col) {
+      parts[n] = Part{};
+      if (chunk.has_any_of_four(row, col)) parts[n] = pk::load_vector<4>(from + row * row_stride + col);
+    });
+    for_each_part([&](int n, int row, int col) { keep(row, col, [&](int e) { return parts[n].as_float(e); }); });
+  } else {
+    PK_ROLLED for (int row = 0; row < CHUNK; ++row)
+      if (4 * thread < CHUNK && block_of(4 * thread) <= block_of(row))
+        keep(row, 4 * thread, [&](int e) { return float(from[row * row_stride + (4 * thread + e) * col_stride]); });
+  }
+}
+
+// Calls f(the chunk's number in the block, i) for each row of blocks that this wave takes: a short, then a long one.
+template <class F> PK_DEVICE void for_each_row_of_blocks(int wave, F f) {
+  constexpr int rows_per_wave = chunks * sides / waves;
+  PK_ROLLED for (int task = wave * rows_per_wave; task < (wave + 1) * rows_per_wave; ++task) {
+    const int turn = task % sides;
+    f(task / sides, turn % 2 ? sides - 1 - turn / 2 : turn / 2);
+  }
+}

@@ -1,0 +1,86 @@
+// The gradient of X = (I + A)^-1: the strict triangle of -X^T G X^T, in fp32.
+//
+// A wave takes a row of blocks: P_il = sum of X_ki^T G_kl over k >= i, then dA_ij = -(sum of P_il X_jl^T, l <= j).
+// Two whole triangles would not fit in every target's shared memory, so G comes in a few blocks at a time.
+//
+// Parameters: those of chunked_inverse.h; INVERSE, UPSTREAM and OUTPUT, the types of X, G and dA; RESIDENT.
+#include <portakern.h>
+
+#include "chunked_inverse.h"
+
+constexpr int room = pk::shared_limit - waves * sizeof(Team::Scratch) - chunks * sizeof(Triangle);
+constexpr int at_once = pk::clamp<int>(room / int(waves * sizeof(Block)), 1, pk::min(sides, 2));
+
+struct Args {
+  pk::Tensor<const INVERSE, 4> x;  // [B, T, H, C]
+  pk::Tensor<const UPSTREAM, 4> g;
+  Offsets offsets;
+  pk::Tensor<OUTPUT, 4> da;
+};
+
+struct Shared {
+  Team::Scratch scratch[waves];
+  Triangle triangles[chunks];
+  Block upstream[waves][at_once];
+};
+
+// Loads -G_kl from l = first on. Only G's strict triangle bears on the result.
+PK_DEVICE void load_upstream(Block (&to)[at_once], const Args& args, const Chunk& chunk, int k, int first) {
+  constexpr int step = pk::wave_size / 16;
+  const int lane = pk::thread_index() % pk::wave_size, col = lane % 16;
+  const UPSTREAM* from = chunk.start_in(args.g) + (start_of(k) + lane / 16) * args.g.stride[1] + col * args.g.stride[3];
+  float values[at_once][16 / step];
+  PK_UNROLL for (int n = 0; n < at_once; ++n)
+    PK_UNROLL for (int row = 0; row < 16; row += step) {
+      const bool counts = chunk.has(start_of(k) + row + lane / 16, start_of(first + n) + col);
+      const UPSTREAM* at = from + row * args.g.stride[1] + start_of(first + n) * args.g.stride[3];
+      values[n][row / step] = counts ? float(*at) : 0.0f;
+    }
+  pk::sync_wave();
+  PK_UNROLL for (int n = 0; n < at_once; ++n)
+    PK_UNROLL for (int row = 0; row < 16; row += step) *to[n].at(row + lane / 16, col) = -values[n][row / step];
+  pk::sync_wave();
+}
+
+PK_DEVICE void differentiate_row(Team& team, const Args& args, const Chunk& chunk, Triangle& x, Block (&g)[at_once], int i) {
+  Tile row[sides] = {};
+  PK_ROLLED for (int k = i; k < sides; ++k)
+    pk::repeat<sides>([&](auto step) {
+      constexpr int l = decltype(step)::value;
+      if (l > i) return;
+      if (l % at_once == 0) load_upstream(g, args, chunk, k, l);
+      team.mma(row[l], pk::transposed(x(k, i)), g[l % at_once]);
+      team.wait(row[l]);
+    });
+
+  // From the right, so that dA can take the place of P.
+  const pk::View<OUTPUT> out = chunk.view_of(args.da).from(start_of(i), 0);
+  Team::Operand<float, 16, 16> left;
+  pk::repeat<sides>([&](auto step) {
+    constexpr int l = sides - 1 - decltype(step)::value;
+    if (l > i) return;
+    team.to_operand(left, row[l]);
+    team.fill(row[l], 0.0f);
+    PK_UNROLL for (int j = l; j < sides; ++j)
+      if (j <= i) team.mma(row[j], left, pk::transposed(x(j, l))), team.wait(row[j]);
+  });
+  pk::repeat<sides>([&](auto step) {
+    constexpr int j = decltype(step)::value;
+    team.write(out.from(0, start_of(j)), row[j], [&](float value, pk::Position at) {
+      return chunk.has(start_of(i) + at.row, start_of(j) + at.col) ? value : 0.0f;
+    });
+  });
+}
+
+PK_KERNEL(chunked_inverse_backward, Args, Shared, threads, RESIDENT) {
+  const int mine = pk::thread_index() / CHUNK, thread = pk::thread_index() % CHUNK;
+  load_triangle(shared.triangles[mine], args.x, find_chunk(args.x.size, args.offsets, mine), thread, 1.0f, 1.0f);
+  pk::sync_block();
+
+  const int wave = pk::wave_index();
+  Team team(shared.scratch[wave]);
+  for_each_row_of_blocks(wave, [&](int n, int i) {
+    const Chunk chunk = find_chunk(args.x.size, args.offsets, n);
+    if (start_of(i) < chunk.rows) differentiate_row(team, args, chunk, shared.triangles[n], shared.upstream[wave], i);
+  });
+}
