@@ -16,10 +16,12 @@ def make_inputs(name, device, seed):
         return [torch.randn(2, size, 8, 64, dtype=torch.float16, device=device) for _ in range(3)]
     if name == "int8_matmul":
         return [torch.randint(-128, 128, (2 * size, 64), dtype=torch.int8, device=device) for _ in range(2)]
+    if name == "cross_entropy":
+        return [torch.randn(size, 301, device=device), torch.randint(301, (size,), device=device)]
     return [torch.randn(size, 32, 32, device=device).mT / 8]
 
 
-@pytest.fixture(params=["attention", "softmax", "int8_matmul", "chunked_inverse"])
+@pytest.fixture(params=["attention", "softmax", "log_softmax", "cross_entropy", "int8_matmul", "chunked_inverse"])
 def name(request):
     return request.param
 
@@ -31,6 +33,32 @@ def test_torch_compile(name, device):
         lambda *args: op(*args), fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager"
     )
     assert torch.equal(compiled(*inputs), op(*inputs))
+
+
+TRAINED = {
+    "softmax": lambda x, index: pk.softmax(x, scale=0.5, causal=True, mask=x[0, :1]),
+    "log_softmax": lambda x, index: pk.log_softmax(x, 1),
+    "cross_entropy": lambda x, index: pk.cross_entropy(x[0], index, label_smoothing=0.1),
+    "chunked_inverse": lambda x, index: pk.chunked_inverse(x[None], layout="bsnd", cu_seqlens=index[:3]),
+}
+
+
+@pytest.mark.parametrize("trained", TRAINED)
+def test_torch_compile_of_both_passes(trained, device):
+    x, index = torch.randn(5, 32, 32, device=device).div(8).requires_grad_(), torch.arange(32, device=device)
+    torch.compiler.reset()
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    results = []
+    for op in (TRAINED[trained], torch.compile(TRAINED[trained], fullgraph=True, backend=backend)):
+        y = op(x, index)
+        results.append((y, *torch.autograd.grad(y, x, y.detach().cos())))
+    torch.testing.assert_close(*results)
+
+
+def test_same_bits_wherever_the_tensors_lie(device):
+    x, target = torch.randn(3, 40001, device=device), torch.arange(3, device=device)
+    moved = (x.new_empty(x.numel() + start)[start:].view_as(x).copy_(x) for start in range(0, 32, 4))
+    assert len({tuple(pk.cross_entropy(logits, target, reduction="none").tolist()) for logits in moved}) == 1
 
 
 def test_fake_result_is_laid_out_as_the_real_one(name, device):

@@ -2,7 +2,8 @@
 //
 // Parameters: FIRST, SECOND and OUTPUT, the operands' types, with HAS_SECOND; RANK, with rows along the last dimension;
 // WIDTH, a run's elements; FIRST_IN_STEP and SECOND_IN_STEP, if that input's runs are aligned where the output's are;
-// RUNS, that a lane loads at once; RAGGED, if a row may start or end inside a run; LONG, if it may take several batches;
+// RUNS, that a lane loads at once; EDGES, the single elements that it may have at each end of a row;
+// LONG, if a row may take several batches;
 // SPLIT, if several blocks share it, and CLUSTER, their number if they form one;
 // ACROSS, if neighbouring threads take neighbouring rows; STAGED, if a block's rows pass through shared memory.
 #pragma once
@@ -103,6 +104,11 @@ struct Lines {
   Line<OUTPUT, !ACROSS> out;
 };
 
+template <int First, int Count, class F> PK_DEVICE float sum_in_pairs(F term) {
+  if constexpr (Count == 1) return term(First);
+  else return sum_in_pairs<First, Count / 2>(term) + sum_in_pairs<First + Count / 2, Count - Count / 2>(term);
+}
+
 // Up to Count runs of N elements from each input. A column below zero marks a run that is not there.
 template <int Count, int N> struct Batch {
   Run<FIRST, N> first[Count];
@@ -123,6 +129,15 @@ template <int Count, int N> struct Batch {
     });
   }
 
+  // The sum of the same, in pairs: a large term then takes few roundings.
+  template <class F> PK_DEVICE float sum(F f) const {
+    float of_run[Count] = {};
+    for_each_run([&](int r) {
+      of_run[r] = sum_in_pairs<0, N>([&](int i) { return f(first[r][i], HAS_SECOND ? second[r][i] : 0.0f); });
+    });
+    return sum_in_pairs<0, Count>([&](int r) { return of_run[r]; });
+  }
+
   // Stores f(first's element, second's, column).
   template <class F> PK_DEVICE void store(const Lines& to, F f) {
     for_each_run([&](int r) {
@@ -140,14 +155,14 @@ template <int Count, int N> struct Batch {
 };
 
 using Body = Batch<RUNS, WIDTH>;
-using Edges = Batch<2, 1>;  // a ragged row has at least WIDTH lanes
+using Edges = Batch<2 * pk::max(EDGES, 1), 1>;
 
 // Cuts a span into aligned runs, which the parts share evenly, and the single elements before and after them.
 class Cut {
  public:
   // `phase` is the number of elements that the row starts past an aligned address.
   PK_DEVICE Cut(Span span, pk::uint32 phase, const Place& place) : span_(span), lanes_(place.lanes) {
-    const int head = RAGGED ? pk::min<int>(-(phase + span.begin) % WIDTH, span.end - span.begin) : 0;
+    const int head = EDGES ? pk::min<int>(-(phase + span.begin) % WIDTH, span.end - span.begin) : 0;
     const int runs = pk::uint32(span.end - span.begin - head) / WIDTH;
     body_ = {span.begin + head, span.begin + head + runs * WIDTH};
     mine_ = body_, lane_ = place.lane, has_edges_ = place.part == 0;
@@ -174,9 +189,11 @@ class Cut {
   }
 
   PK_DEVICE void place(Edges& edges) const {
-    const int before = span_.begin + lane_, after = body_.end + lane_;
-    edges.col[0] = RAGGED && has_edges_ && before < body_.begin ? before : -1;
-    edges.col[1] = RAGGED && has_edges_ && after < span_.end ? after : -1;
+    PK_UNROLL for (int e = 0; e < pk::max(EDGES, 1); ++e) {
+      const int before = span_.begin + e * lanes_ + lane_, after = body_.end + e * lanes_ + lane_;
+      edges.col[2 * e] = EDGES && has_edges_ && before < body_.begin ? before : -1;
+      edges.col[2 * e + 1] = EDGES && has_edges_ && after < span_.end ? after : -1;
+    }
   }
 
  private:

@@ -12,6 +12,11 @@ struct Summary {
   float top, total;  // the highest score, and the sum of exp(score - top)
   float sum;         // of the op's terms
 
+  // An fp32 result would show the rounding of each addition. Beside the bias a term rounds to a multiple of 2^-13:
+  // those add up exactly, and what is left of them is small.
+  static constexpr bool sums_finely = sizeof(OUTPUT) == 4;
+  static constexpr float bias = 1024.0f;
+
   static PK_DEVICE Summary of_nothing() { return {-pk::infinity(), 0.0f, 0.0f}; }
 
   // Keeps -inf - (-inf) out of the total.
@@ -31,24 +36,33 @@ struct Summary {
 
   template <class Op, class... Batches> PK_DEVICE void add(const Op& op, const Batches&... batches) {
     if constexpr (Op::exponentiates) {
-      float highest = top, added = 0.0f;
+      float highest = top;
       (batches.for_each([&](float a, float b) { highest = pk::max(highest, op.score(a, b)); }), ...);
       raise_to(highest);
       const float below = base();
-      (batches.for_each([&](float a, float b) { added += quick_exp_below(op.score(a, b), below); }), ...);
-      total += added;
+      const auto weight = [&](float a, float b) { return quick_exp_below(op.score(a, b), below); };
+      if constexpr (sums_finely) {
+        float biased = bias, fine = 0.0f;
+        const auto add_weight = [&](float a, float b) {
+          const float term = weight(a, b), before = biased;
+          biased += term;
+          fine += term - (biased - before);
+        };
+        (batches.for_each(add_weight), ...);
+        total += (biased - bias) + fine;
+      } else {
+        total += (batches.sum(weight) + ...);
+      }
     }
-    if constexpr (Op::sums) {
-      float added = 0.0f;
-      (batches.for_each([&](float a, float b) { added += op.term(a, b); }), ...);
-      sum += added;
-    }
+    if constexpr (Op::sums) sum += (batches.sum([&](float a, float b) { return op.term(a, b); }) + ...);
   }
 
   template <class Op> PK_DEVICE void share_in_wave(int lanes) {
     if constexpr (Op::exponentiates) {
       raise_to(pk::wave_reduce(top, pk::Max{}, lanes));
-      total = pk::wave_reduce(total, pk::Add{}, lanes);
+      const float coarse = sums_finely ? (total + bias) - bias : total, fine = total - coarse;
+      total = pk::wave_reduce(coarse, pk::Add{}, lanes);
+      if constexpr (sums_finely) total += pk::wave_reduce(fine, pk::Add{}, lanes);
     }
     if constexpr (Op::sums) sum = pk::wave_reduce(sum, pk::Add{}, lanes);
   }

@@ -97,11 +97,15 @@ PK_DEVICE Lines lines_of(const Rows& rows, const Place& place) {
           {place.start_in(rows.out), stride(rows.out)}};
 }
 
-template <class T> PK_DEVICE pk::uint32 phase_of(T* start) { return reinterpret_cast<pk::uint64>(start) / sizeof(T); }
+// Counted from the tensor's first run, so that the order of a sum does not depend on where the tensor was allocated.
+template <class T> PK_DEVICE pk::uint32 phase_of(T* row, T* tensor) {
+  const pk::uint32 first_run = reinterpret_cast<pk::uint64>(tensor) & -(WIDTH * sizeof(T));
+  return (pk::uint32(reinterpret_cast<pk::uint64>(row)) - first_run) / sizeof(T);
+}
 
-PK_DEVICE void write_zeros(const Lines& lines, Span span, const Place& place) {
+PK_DEVICE void write_zeros(const Lines& lines, Span span, pk::uint32 phase, const Place& place) {
   if (span.begin >= span.end) return;
-  const Cut cut(span, phase_of(lines.out.start), place);
+  const Cut cut(span, phase, place);
   const auto zero = [](int) { return 0.0f; };
   Edges edges;
   cut.place(edges);
@@ -122,8 +126,9 @@ template <class Op, class Args> PK_DEVICE void sweep(const Args& args, Exchange&
   const Lines lines = STAGED ? stage.load(rows, place) : lines_of(rows, place);
   const Shelf shelf(exchange, rows.kept);
   Op op(args, place);
-  const Cut cut(place.exists ? op.visible : Span{0, 0},
-                Op::writes ? phase_of(lines.out.start) : phase_of(lines.first.start), place);
+  const pk::uint32 phase =
+      Op::writes ? phase_of(lines.out.start, rows.out.data) : phase_of(lines.first.start, rows.first.data);
+  const Cut cut(place.exists ? op.visible : Span{0, 0}, phase, place);
   const int last = cut.batches() - 1, kept = reads_first && Op::writes && !STAGED ? rows.kept : 0;
 
   Summary summary = Summary::of_nothing();
@@ -168,8 +173,8 @@ template <class Op, class Args> PK_DEVICE void sweep(const Args& args, Exchange&
       body.store(lines, result);
     }
     if (Op::hides && place.exists) {
-      write_zeros(lines, {0, op.visible.begin}, place);
-      write_zeros(lines, {op.visible.end, rows.size()}, place);
+      write_zeros(lines, {0, op.visible.begin}, phase, place);
+      write_zeros(lines, {op.visible.end, rows.size()}, phase, place);
     }
     if constexpr (STAGED) stage.store(rows);
   }

@@ -9,7 +9,8 @@ from portakern.targets import KIB, Target
 
 _USUAL_THREADS, _MOST_THREADS = 256, 1024  # the latter also fill a multiprocessor
 _RUNS, _SINGLES = 4, 16  # that a lane has in flight: vectors, or else single elements
-_STAGED_BYTES = 256  # a ragged row under this size is mostly edges
+_LEAST_LANES = 4
+_LINE_RUNS = 8  # a long row starts up to this many runs into its first batch
 _LEAST_PART_BYTES = 16 * KIB  # a smaller part is done before the blocks have talked
 _RESERVED_BYTES = 2 * KIB  # of each block's shared memory, for its summaries and for the driver
 _SUMMARY_BYTES = 12
@@ -45,42 +46,51 @@ class Sharing:
     thread_bound: int = _MOST_THREADS
     resident: int = 1
 
+    @property
+    def edges(self) -> int:
+        """The single elements that a lane may have to take at each end of a row."""
+        return ceil_div(self.width - 1, self.lanes) if self.ragged else 0
+
 
 def choose(shape: Shape, target: Target, multiprocessors: int, most_threads: int) -> Sharing:
     usual, most = min(_USUAL_THREADS, most_threads), min(_MOST_THREADS, most_threads)
     if shape.neighbours > 1:
         return _across(shape, target, multiprocessors, usual)
-    row_bytes = shape.size * shape.input_bytes
-    if shape.ragged and shape.dense and shape.size * 16 < _STAGED_BYTES * shape.width:
-        lanes = power_of_two_from(ceil_div(row_bytes, 96))
-        return Sharing(1, 8, lanes, usual // 2, long=True, staged=True)
-
-    width = 1 if shape.ragged and shape.size < 2 * shape.width else shape.width
-    ragged, runs = shape.ragged and width > 1, _RUNS
-    lanes = power_of_two_from(ceil_div(shape.size // width, runs))
-    if lanes <= min(2 * usual, most):
-        lanes = max(lanes, width if ragged else min(2, shape.size // width))
-        return Sharing(width, runs, lanes, max(lanes, usual), ragged)
-
-    sharing = Sharing(width, runs, usual, usual, ragged, long=True)
+    runs = shape.size // shape.width
+    lanes = power_of_two_from(ceil_div(runs, _RUNS))
+    if lanes <= usual:
+        # Where there are runs enough, neighbouring lanes should fill a cache sector between them.
+        lanes = max(lanes, min(power_of_two_from(runs), _LEAST_LANES), 2 * shape.ragged)
+        return Sharing(shape.width, power_of_two_from(ceil_div(runs, lanes)), lanes, usual, shape.ragged)
     if not shape.summarises:
-        return replace(sharing, long=False, parts=ceil_div(shape.size + 8 * width, usual * runs * width))
-    sharing = replace(sharing, runs=runs // shape.inputs)
-    wanted = max(1, min(ceil_div(2 * multiprocessors, shape.rows), row_bytes // _LEAST_PART_BYTES))
-    if wanted > 8 * target.cluster_limit or (target.cluster_limit == 1 and wanted > 2):
-        return replace(sharing, parts=wanted)
+        parts = ceil_div(shape.size + _LINE_RUNS * shape.width, usual * _RUNS * shape.width)
+        return Sharing(shape.width, _RUNS, usual, usual, shape.ragged, parts=parts)
+    return _long(shape, target, multiprocessors, usual, most)
 
-    parts = power_of_two_from(wanted)
-    if shape.writes:
-        parts = max(parts, power_of_two_from(ceil_div(row_bytes, _capacity(sharing, shape, target))))
-    parts = min(parts, target.cluster_limit)
-    sharing = replace(sharing, parts=parts, clustered=parts > 1)
-    while sharing.threads < most and (
-        2 * shape.rows * parts * sharing.threads <= multiprocessors * _MOST_THREADS
-        or (shape.writes and _capacity(sharing, shape, target) * parts < row_bytes)
-    ):
-        sharing = replace(sharing, lanes=2 * sharing.lanes, threads=2 * sharing.threads)
-    return _keeping(sharing, shape, target)
+
+def _long(shape: Shape, target: Target, multiprocessors: int, usual: int, most: int) -> Sharing:
+    """The fewest threads that hold a row, since the more rows a multiprocessor has, the better their passes overlap."""
+    row_bytes = shape.size * shape.input_bytes
+
+    def sharing(threads: int, parts: int, clustered: bool = True) -> Sharing:
+        runs, clustered = _RUNS // shape.inputs, clustered and parts > 1
+        return Sharing(shape.width, runs, threads, threads, shape.ragged, long=True, parts=parts, clustered=clustered)
+
+    busy_parts = max(1, min(multiprocessors // shape.rows, row_bytes // _LEAST_PART_BYTES))
+    if busy_parts > 2 * target.cluster_limit:
+        return sharing(usual, min(4 * busy_parts, row_bytes // _LEAST_PART_BYTES), clustered=False)
+
+    clusters = [
+        parts for parts in (1, 2, 4, 8) if min(busy_parts, target.cluster_limit) <= parts <= target.cluster_limit
+    ]
+    choices = [(threads, clusters[0]) for threads in (usual // 2, usual)][not shape.writes :]
+    choices += [(min(2 * usual, most), parts) for parts in clusters] + [(most, clusters[-1])]
+    for threads, parts in choices:
+        holds = not shape.writes or _capacity(sharing(threads, parts), shape, target) * parts >= row_bytes
+        fills = 2 * shape.rows * parts * threads > multiprocessors * _MOST_THREADS
+        if holds and (fills or 2 * _batch_bytes(sharing(threads, parts), shape) * parts > row_bytes):
+            break
+    return _keeping(sharing(threads, parts), shape, target)
 
 
 def _across(shape: Shape, target: Target, multiprocessors: int, threads: int) -> Sharing:
@@ -113,6 +123,6 @@ def _keeping(sharing: Sharing, shape: Shape, target: Target) -> Sharing:
     """With as many batches in shared memory as are of use."""
     if not (shape.writes and shape.summarises and sharing.long):
         return sharing
-    part = ceil_div(shape.size, sharing.parts) + 8 * sharing.width * sharing.ragged
+    part = ceil_div(shape.size, sharing.parts) + _LINE_RUNS * sharing.width * sharing.ragged
     batches = ceil_div(part, sharing.lanes * sharing.runs * sharing.width)
     return replace(sharing, kept=min(batches - 1, _shelves(sharing, shape, target)))

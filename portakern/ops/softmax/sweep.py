@@ -22,7 +22,7 @@ def kernel(name: str, shared: Sharing, dtypes: Sequence[torch.dtype | None], **d
     usual |= {"causal": False, "query_dim": 0, "key_dim": 0}
     return plans.kernel(
         f"softmax/{name}", first=first, second=second or first, has_second=second is not None, output=output or first,
-        width=shared.width, runs=shared.runs, ragged=shared.ragged, long=shared.long, across=shared.across,
+        width=shared.width, runs=shared.runs, edges=shared.edges, long=shared.long, across=shared.across,
         staged=shared.staged, split=shared.parts > 1, cluster=shared.parts if shared.clustered else 1,
         threads=shared.thread_bound, resident=shared.resident, **(usual | defines),
     )  # fmt: skip
