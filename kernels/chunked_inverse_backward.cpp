@@ -9,7 +9,7 @@
 #include "chunked_inverse.h"
 
 constexpr int room = pk::shared_limit - waves * sizeof(Team::Scratch) - chunks * sizeof(Triangle);
-constexpr int at_once = pk::clamp<int>(room / int(waves * sizeof(Block)), 1, pk::min(sides, 2));
+constexpr int at_once = sides > 1 && room >= int(2 * waves * sizeof(Block)) ? 2 : 1;
 
 struct Args {
   pk::Tensor<const INVERSE, 4> x;  // [B, T, H, C]
