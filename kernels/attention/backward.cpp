@@ -12,7 +12,7 @@
 using Team = pk::Team<WAVES>;
 using QueryTeam = pk::Team<pk::min(WAVES, QUERIES / 16), WAVES / pk::min(WAVES, QUERIES / 16)>;
 using Scores = Team::Tile<float, KEYS, QUERIES>;
-using Weight = pk::Select<(QUERIES > 64), ELEMENT, float>;  // a wide tile of floats would not fit beside dS
+using Weight = pk::Select<(QUERIES > 64 || !Team::asynchronous), ELEMENT, float>;  // floats where registers allow
 using QueryRing = pk::Ring<QueryTile, QUERY_STAGES>;
 using KeyRing = pk::Ring<KeyTile, KEY_STAGES>;
 using Pipeline = pk::Pipeline<Team, QueryRing, QueryRing, pk::Ring<Statistics, QUERY_STAGES>, KeyRing, KeyRing>;
