@@ -76,7 +76,8 @@ PK_DEVICE void load_triangle(Triangle& to, const pk::Tensor<const T, 4>& tensor,
   using Part = pk::Vector<T, 4>;
   const T* from = chunk.start_in(tensor);
   const pk::int64 row_stride = tensor.stride[1], col_stride = tensor.stride[3];
-  const bool vectorised = col_stride == 1 && pk::is_aligned(from, sizeof(Part)) && (row_stride | tensor.size[3]) % 4 == 0;
+  const bool vectorised =
+      col_stride == 1 && pk::is_aligned(from, sizeof(Part)) && (row_stride | tensor.size[3]) % 4 == 0;
 
   // Calls f(number in this thread's share, row, col) for each group of four columns.
   const auto for_each_part = [&](auto f) {

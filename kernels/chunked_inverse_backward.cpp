@@ -42,7 +42,8 @@ PK_DEVICE void load_upstream(Block (&to)[at_once], const Args& args, const Chunk
   pk::sync_wave();
 }
 
-PK_DEVICE void differentiate_row(Team& team, const Args& args, const Chunk& chunk, Triangle& x, Block (&g)[at_once], int i) {
+PK_DEVICE void differentiate_row(Team& team, const Args& args, const Chunk& chunk, Triangle& x, Block (&g)[at_once],
+                                 int i) {
   Tile row[sides] = {};
   PK_ROLLED for (int k = i; k < sides; ++k)
     pk::repeat<sides>([&](auto step) {

@@ -75,7 +75,7 @@ class Worker {
     const auto after = [&](long long block) {
       return grid.cluster_blocks > 1 ? block + grid.cluster_blocks : progress.next_block++;
     };
-    for (long long block = after(number - grid.cluster_blocks); error_.empty() && block < blocks; block = after(block)) {
+    for (long long block = number - grid.cluster_blocks; error_.empty() && (block = after(block)) < blocks;) {
       block_[0] = block % grid.blocks[0], block_[1] = block % plane / grid.blocks[0], block_[2] = block / plane;
       random_.seed(grid.shuffle_seed + block);
       run_block();
@@ -106,7 +106,8 @@ class Worker {
     }
     active = this;
     run_next(home_);
-    if (running_ && error_.empty()) report("deadlock: " + std::to_string(running_) + " lanes wait for what never comes");
+    if (running_ && error_.empty())
+      report("deadlock: " + std::to_string(running_) + " lanes wait for what never comes");
   }
 
   static void run_lane() {

@@ -17,7 +17,8 @@ struct Gradient {
   Span visible;
   float scale, sum;
 
-  PK_DEVICE Gradient(const Args& args, const Place& place) : visible(visible_part(args.rows, place)), scale(args.scale) {}
+  PK_DEVICE Gradient(const Args& args, const Place& place)
+      : visible(visible_part(args.rows, place)), scale(args.scale) {}
 
   // A hidden entry takes no part, even if a later log(0) made its gradient infinite.
   static PK_DEVICE bool is_hidden(float y) { return MASKED && y == 0.0f; }

@@ -18,7 +18,8 @@ struct Softmax {
   Span visible;
   float scale, top, normaliser;
 
-  PK_DEVICE Softmax(const Args& args, const Place& place) : visible(visible_part(args.rows, place)), scale(args.scale) {}
+  PK_DEVICE Softmax(const Args& args, const Place& place)
+      : visible(visible_part(args.rows, place)), scale(args.scale) {}
 
   static PK_DEVICE bool is_hidden(float mask) { return HAS_SECOND && mask == (adds_mask ? -pk::infinity() : 0.0f); }
 

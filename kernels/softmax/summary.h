@@ -73,7 +73,8 @@ struct alignas(16) Exchange {
 };
 
 // Gives all of a block's lanes in one row the summary of them all.
-template <class Op> PK_DEVICE void share_in_block(Summary& mine, const Rows& rows, const Place& place, Exchange& through) {
+template <class Op>
+PK_DEVICE void share_in_block(Summary& mine, const Rows& rows, const Place& place, Exchange& through) {
   const pk::uint32 thread = pk::thread_index();
   if constexpr (ACROSS) {
     if (place.lanes == 1) return;

@@ -48,7 +48,7 @@ def packed(
 ) -> None:
     a = trial.normal(1, 200, 3, C, dtype=FP32, scale=C**-0.5)
     a[:, : offsets[0]], a[:, offsets[-1] :] = torch.nan, torch.nan
-    options = {"layout": "bsnd", "upper": upper, "cu_seqlens": trial.tensor(offsets, index)}
+    options: dict[str, Any] = {"layout": "bsnd", "upper": upper, "cu_seqlens": trial.tensor(offsets, index)}
     trial.compare_gradients(chunked_inverse, a, factor=4, **options)
 
 
