@@ -59,7 +59,8 @@ PK_KERNEL(int8_matmul, Args, Pipeline, Pipeline::threads, RESIDENT) {
       team.write(out, sum);
     } else {
       Team::PerRow<ROWS> row_scale;
-      team.for_each_row(row_scale, [&](pk::Position at) { row_scale[at] = entry(args.scale_a, job.row + at.row, 1.0f); });
+      team.for_each_row(row_scale,
+                        [&](pk::Position at) { row_scale[at] = entry(args.scale_a, job.row + at.row, 1.0f); });
       team.write(out, sum, [&](pk::int32 x, pk::Position at) {
         const int col = job.col + at.col;
         return pk::fma(float(x) * row_scale[at], entry(args.scale_b, col, 1.0f), entry(args.bias, col, 0.0f));

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import os
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -24,6 +25,8 @@ def header_digest() -> str:
     """Changes whenever any header does."""
     digest = hashlib.sha256()
     for folder in INCLUDE_DIRS:
-        for header in sorted(folder.rglob("*.h")):
-            digest.update(f"{header.relative_to(folder).as_posix()}\0".encode() + header.read_bytes() + b"\0")
+        for inner, _, names in sorted(os.walk(folder)):  # pathlib would take longer than loading a cached kernel
+            for name in sorted(name for name in names if name.endswith(".h")):
+                with open(os.path.join(inner, name), "rb") as header:
+                    digest.update(f"{inner[len(str(folder)) :]}/{name}\0".encode() + header.read() + b"\0")
     return digest.hexdigest()

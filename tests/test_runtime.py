@@ -117,6 +117,6 @@ def test_a_new_length_compiles_nothing(monkeypatch):
     def attend(length):
         return pk.attention(*[torch.ones(1, length, 1, 64, dtype=torch.float16)] * 3)
 
-    attend(70)
+    attend(200)
     monkeypatch.setattr(pk.Kernel, "build", lambda *_: pytest.fail("it compiled"))
-    assert (attend(201) == 1).all()
+    assert (attend(777) == 1).all()

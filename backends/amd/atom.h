@@ -58,7 +58,8 @@ struct Atom : detail::KnownLayoutAtom<detail::AmdLayout> {
     }
   }
 
-  template <class T, int N> PK_DEVICE void mma(Sum<T> (&sum)[elements], const Vector<T, N>& a, const Vector<T, N>& b) const {
+  template <class T, int N>
+  PK_DEVICE void mma(Sum<T> (&sum)[elements], const Vector<T, N>& a, const Vector<T, N>& b) const {
     if constexpr (is_same<T, half>) {
       isa::product_f16(sum, b.word, a.word);
     } else if constexpr (is_same<T, bfloat16>) {
@@ -66,7 +67,8 @@ struct Atom : detail::KnownLayoutAtom<detail::AmdLayout> {
     } else {
       constexpr int words = Vector<T, N>::words;
       constexpr bool takes_32 = wave_size == 64 && PK_GENERATION >= 3;  // the others take 16 at a time
-      PK_UNROLL for (int w = 0; w < words; w += takes_32 ? words : words / 2) isa::product_i8(sum, b.word + w, a.word + w);
+      PK_UNROLL for (int w = 0; w < words; w += takes_32 ? words : words / 2)
+        isa::product_i8(sum, b.word + w, a.word + w);
     }
   }
 };

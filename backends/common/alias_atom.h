@@ -101,7 +101,8 @@ struct Atom : detail::LearntCoordinates {
     using T = typename Tile::Element;
     static_assert(KMajor || !is_same<T, int8>, "int8 factors must have K along their rows");
     if constexpr (is_plain<T>) {
-      return Operand<T, S>::gather([&](int i, int j) { return KMajor ? *tile.at(line + i, k + j) : *tile.at(k + j, line + i); });
+      return Operand<T, S>::gather(
+          [&](int i, int j) { return KMajor ? *tile.at(line + i, k + j) : *tile.at(k + j, line + i); });
     } else {
       Fragment<T, S, KMajor> operand;
       wmma::load_matrix_sync(operand, KMajor ? tile.at(line, k) : tile.at(k, line), Tile::panel_cols);
@@ -127,7 +128,8 @@ struct Atom : detail::LearntCoordinates {
   }
 
   template <class T>
-  PK_DEVICE void mma(float (&sum)[elements], const detail::SpreadOperand<T>& a, const detail::SpreadOperand<T>& b) const {
+  PK_DEVICE void mma(float (&sum)[elements], const detail::SpreadOperand<T>& a,
+                     const detail::SpreadOperand<T>& b) const {
     detail::add_spread_product<elements>(sum, a, b, *this);
   }
 

@@ -27,7 +27,8 @@ PK_DEVICE void load_matrix_sync(fragment<Use, 16, 16, 16, bfloat16, Layout>& f, 
 }
 
 template <class LayoutA, class LayoutB>
-PK_DEVICE void mma_sync(fragment<accumulator, 16, 16, 16, float>& d, const fragment<matrix_a, 16, 16, 16, bfloat16, LayoutA>& a,
+PK_DEVICE void mma_sync(fragment<accumulator, 16, 16, 16, float>& d,
+                        const fragment<matrix_a, 16, 16, 16, bfloat16, LayoutA>& a,
                         const fragment<matrix_b, 16, 16, 16, bfloat16, LayoutB>& b,
                         const fragment<accumulator, 16, 16, 16, float>& c) {
   d = c;

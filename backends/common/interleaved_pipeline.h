@@ -73,7 +73,8 @@ class AsyncFeed : public FeedBase<Threads, Walks, Rings...> {
     }
     // A group holds at most one tile of a ring, so its later tiles count groups that may stay in flight.
     constexpr int slack = shallowest<I...>() - 2;
-    if (slack > 0 && ((progress_[I].started - progress_[I].acquired > slack) && ...)) Copy::template wait<max(slack, 0)>();
+    if (slack > 0 && ((progress_[I].started - progress_[I].acquired > slack) && ...))
+      Copy::template wait<max(slack, 0)>();
     else Copy::template wait<0>();
     this->barrier();
     (++progress_[I].acquired, ...);
@@ -147,7 +148,8 @@ class RegisterFeed : public FeedBase<Threads, Walks, Rings...> {
       using Share = typename Base::template Share<I>;
       const uint32 thread = this->thread();
       PK_UNROLL for (int n = 0; n < Share::count; ++n)
-        if (Share::has_row(thread, n / Share::col_passes)) store_vector(Share::place(thread, to, n), get<I>(in_flight_).part[n]);
+        if (Share::has_row(thread, n / Share::col_passes))
+          store_vector(Share::place(thread, to, n), get<I>(in_flight_).part[n]);
     }
     ++progress_[I].acquired;
   }

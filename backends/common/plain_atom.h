@@ -57,7 +57,8 @@ struct Atom : detail::KnownLayoutAtom<detail::PlainLayout> {
     PK_UNROLL for (uint32& word : a.word) word = opaque(word);  // or it would be kept unpacked for the next block
     PK_UNROLL for (int e = 0; e < elements; e += KMajor ? 1 : width)
       PK_UNROLL for (int i = 0; i < Depth; i += KMajor ? width : 1) {
-        const auto run = load_vector<width>(KMajor ? b.tile.at(first_line + e, b.k + i) : b.tile.at(b.k + i, first_line + e));
+        const auto run =
+            load_vector<width>(KMajor ? b.tile.at(first_line + e, b.k + i) : b.tile.at(b.k + i, first_line + e));
         PK_UNROLL for (int n = 0; n < width; ++n) sum[KMajor ? e : e + n] += product(a, KMajor ? i + n : i, run, n);
       }
     PK_UNROLL for (auto& x : sum) x = bit_cast<Sum<T>>(opaque(bit_cast<uint32>(x)));  // done before the next begins
@@ -70,7 +71,8 @@ struct Atom : detail::KnownLayoutAtom<detail::PlainLayout> {
   }
 
  private:
-  template <class T, int M, int N> static PK_DEVICE Sum<T> product(const Vector<T, M>& a, int i, const Vector<T, N>& b, int j) {
+  template <class T, int M, int N>
+  static PK_DEVICE Sum<T> product(const Vector<T, M>& a, int i, const Vector<T, N>& b, int j) {
     if constexpr (is_same<T, int8>) return a[i] * b[j];
     else return a.as_float(i) * b.as_float(j);
   }

@@ -20,7 +20,8 @@ template <class T> struct SpreadOperand {
 
 // sum[e] += a's line where.row(e) . b's line where.col(e)
 template <int Elements, class T, class Where>
-PK_DEVICE void add_spread_product(float* sum, const SpreadOperand<T>& a, const SpreadOperand<T>& b, const Where& where) {
+PK_DEVICE void add_spread_product(float* sum, const SpreadOperand<T>& a, const SpreadOperand<T>& b,
+                                  const Where& where) {
   using Run = Vector<T, SpreadOperand<T>::num_elements>;
   using Word = Vector<T, Run::per_word>;
   Run left = Run::of([&](int e) { return a.x[e]; }), right = Run::of([&](int e) { return b.x[e]; });
@@ -28,7 +29,8 @@ PK_DEVICE void add_spread_product(float* sum, const SpreadOperand<T>& a, const S
   PK_ROLLED for (int w = 0; w < Run::words; ++w) {
     PK_ROLLED for (int holder = 0; holder < wave_size; holder += 16)
       PK_UNROLL for (int e = 0; e < Elements; ++e) {
-        const Word x{{shuffle(left.word[0], holder + where.row(e))}}, y{{shuffle(right.word[0], holder + where.col(e))}};
+        const Word x{{shuffle(left.word[0], holder + where.row(e))}};
+        const Word y{{shuffle(right.word[0], holder + where.col(e))}};
         PK_UNROLL for (int i = 0; i < Word::size; ++i) sum[e] = fma(x.as_float(i), y.as_float(i), sum[e]);
       }
     PK_UNROLL for (int i = 1; i < Run::words; ++i) left.word[i - 1] = left.word[i], right.word[i - 1] = right.word[i];

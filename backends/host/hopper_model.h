@@ -5,7 +5,9 @@
 namespace pk::isa {
 
 // Where a byte really lies in shared memory whose rows of `row_bytes` are swizzled.
-inline uint32 swizzled(uint32 address, uint32 row_bytes) { return address ^ (address >> 7 & (row_bytes / 16 - 1)) << 4; }
+inline uint32 swizzled(uint32 address, uint32 row_bytes) {
+  return address ^ (address >> 7 & (row_bytes / 16 - 1)) << 4;
+}
 
 // ---- wgmma
 
@@ -29,7 +31,8 @@ template <Input Type, bool Transposed> auto described(const uint8* shared, uint6
   const uint32 start = (descriptor & 0x3fff) * 16, leading = (descriptor >> 16 & 0x3fff) * 16;
   const uint32 stride = (descriptor >> 32 & 0x3fff) * 16, log2_row = 8 - (descriptor >> 62), row_bytes = 1 << log2_row;
   const uint32 row = Transposed ? k : line, byte = (Transposed ? line : k) * host::bytes_of<Type>;
-  const uint32 offset = row / 8 * stride + row % 8 * row_bytes + (byte >> log2_row) * leading + (byte & (row_bytes - 1));
+  const uint32 offset =
+      row / 8 * stride + row % 8 * row_bytes + (byte >> log2_row) * leading + (byte & (row_bytes - 1));
   return host::element<Type>(shared + swizzled(start + offset, row_bytes));
 }
 
@@ -45,7 +48,8 @@ template <int N> struct Wgmma {
   }
 
  private:
-  template <Input Type, bool Add, bool TransposeA, bool TransposeB> static void run(QueuedProduct* const* lanes, int n) {
+  template <Input Type, bool Add, bool TransposeA, bool TransposeB>
+  static void run(QueuedProduct* const* lanes, int n) {
     using T = host::Total<Type>;
     constexpr int depth = 32 / host::bytes_of<Type>;
     const QueuedProduct& first = lanes[0][n];
@@ -97,7 +101,9 @@ template <int Count> void take_registers() { give_up_registers<Count>(); }
 
 inline uint32 count_up_to(uint32* counter, uint32 last) {
   uint32 seen = __atomic_load_n(counter, __ATOMIC_RELAXED);
-  while (!__atomic_compare_exchange_n(counter, &seen, seen >= last ? 0 : seen + 1, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+  while (!__atomic_compare_exchange_n(counter, &seen, seen >= last ? 0 : seen + 1, true, __ATOMIC_RELAXED,
+                                      __ATOMIC_RELAXED)) {
+  }
   return seen;
 }
 

@@ -4,7 +4,9 @@
 
 namespace pk::isa {
 
-inline uint32 shared_address(const void* pointer) { return uint32(static_cast<const uint8*>(pointer) - host::lane().shared); }
+inline uint32 shared_address(const void* pointer) {
+  return uint32(static_cast<const uint8*>(pointer) - host::lane().shared);
+}
 
 inline void barrier_sync(int id, int threads) { host::lane().services->barrier(host::lane(), id, threads, true); }
 inline void barrier_arrive(int id, int threads) { host::lane().services->barrier(host::lane(), id, threads, false); }
@@ -17,7 +19,9 @@ template <bool Transpose> struct LoadMatrix {
     host::require_whole_wave(lanes);
     for (int l = 0; l < 32; ++l)
       for (int m = 0; m < 4; ++m) {
-        const auto at = [&](int i, int j) { return uint32(Transpose ? lanes[8 * m + j]->row[i] : lanes[8 * m + i]->row[j]); };
+        const auto at = [&](int i, int j) {
+          return uint32(Transpose ? lanes[8 * m + j]->row[i] : lanes[8 * m + i]->row[j]);
+        };
         lanes[l]->registers[m] = at(l / 4, l % 4 * 2) | at(l / 4, l % 4 * 2 + 1) << 16;
       }
   }
@@ -33,7 +37,8 @@ template <bool Transpose> void ldmatrix(uint32 (&r)[4], const void* row) {
 template <Input Type, class T, int K> void read_left_factor(T (&a)[16][K], int lane, const void* registers) {
   constexpr int run = K / 8;
   for (int e = 0; e < 4 * run; ++e)
-    a[lane / 4 + e / run % 2 * 8][e / (2 * run) * (K / 2) + lane % 4 * run + e % run] = host::element<Type>(registers, e);
+    a[lane / 4 + e / run % 2 * 8][e / (2 * run) * (K / 2) + lane % 4 * run + e % run] =
+        host::element<Type>(registers, e);
 }
 
 template <class T, int N> T& sum_of(T (&d)[16][N], int lane, int e) {

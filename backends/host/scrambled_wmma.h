@@ -36,7 +36,8 @@ template <class Use, int M, int N, int K, class T, class Layout = void> struct f
 };
 
 // Calls f(the fragment's element, the one in memory).
-template <class Fragment, class T, class F> void transfer(Fragment& fragment, T* memory, uint64 ldm, bool by_rows, F f) {
+template <class Fragment, class T, class F>
+void transfer(Fragment& fragment, T* memory, uint64 ldm, bool by_rows, F f) {
   host::require(is_aligned(memory, 32) && ldm * sizeof(T) % 16 == 0, "wmma needs a 32-byte base and 16-byte strides");
   sync_wave();
   for (int e = 0, lane = lane_index(); e < fragment.num_elements; ++e) {
@@ -83,8 +84,8 @@ template <class D, class A, class B> void mma_step(host::Registers<typename D::e
 }
 
 template <class D, int K, class T, class LayoutA, class LayoutB>
-void mma_sync(D& d, const fragment<matrix_a, 16, 16, K, T, LayoutA>& a, const fragment<matrix_b, 16, 16, K, T, LayoutB>& b,
-              const D& c) {
+void mma_sync(D& d, const fragment<matrix_a, 16, 16, K, T, LayoutA>& a,
+              const fragment<matrix_b, 16, 16, K, T, LayoutB>& b, const D& c) {
   d = c;
   host::Registers<Sum<T>> mine{d.x, a.x, b.x};
   host::meet<mma_step<D, Plain<decltype(a)>, Plain<decltype(b)>>>(mine);

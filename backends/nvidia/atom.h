@@ -14,8 +14,12 @@ struct MmaLayout {
   static PK_DEVICE int row(uint32 lane, int e) { return lane / 4 + 8 * slot(e); }
   static PK_DEVICE int col(uint32 lane, int e) { return e / 4 * 8 + lane % 4 * 2 + e % 2; }
 
-  template <Side S> static PK_DEVICE constexpr int line_half(int quarter) { return S == Side::left ? quarter % 2 : quarter / 2; }
-  template <Side S> static PK_DEVICE constexpr int k_half(int quarter) { return S == Side::left ? quarter / 2 : quarter % 2; }
+  template <Side S> static PK_DEVICE constexpr int line_half(int quarter) {
+    return S == Side::left ? quarter % 2 : quarter / 2;
+  }
+  template <Side S> static PK_DEVICE constexpr int k_half(int quarter) {
+    return S == Side::left ? quarter / 2 : quarter % 2;
+  }
 
   template <class T, Side> static constexpr int count = 16 / sizeof(T);
   template <class T> static constexpr int operand_run = 4 / sizeof(T);
@@ -28,7 +32,9 @@ struct MmaLayout {
 };
 
 template <class T>
-constexpr isa::Input input_type = is_same<T, half> ? isa::Input::f16 : is_same<T, int8> ? isa::Input::s8 : isa::Input::bf16;
+constexpr isa::Input input_type = is_same<T, half>   ? isa::Input::f16
+                                  : is_same<T, int8> ? isa::Input::s8
+                                                     : isa::Input::bf16;
 
 }  // namespace detail
 
@@ -43,7 +49,8 @@ struct Atom : detail::KnownLayoutAtom<detail::MmaLayout> {
     const int quarter = uint32(lane) / 8, row = uint32(lane) % 8;
     const int my_line = 8 * line_half<S>(quarter), my_k = vector_size<T> * k_half<S>(quarter);
     Operand<T, S> operand;
-    isa::ldmatrix<!KMajor>(operand.word, KMajor ? tile.at(line, k, my_line + row, my_k) : tile.at(k, line, my_k + row, my_line));
+    isa::ldmatrix<!KMajor>(operand.word,
+                           KMajor ? tile.at(line, k, my_line + row, my_k) : tile.at(k, line, my_k + row, my_line));
     return operand;
   }
 
@@ -51,7 +58,8 @@ struct Atom : detail::KnownLayoutAtom<detail::MmaLayout> {
     return Operand<T, S>::of([&](int e) { return block[4 * k_half<S>(e / 2) + 2 * line_half<S>(e / 2) + e % 2]; });
   }
 
-  template <class T, int N> PK_DEVICE void mma(Sum<T> (&sum)[elements], const Vector<T, N>& a, const Vector<T, N>& b) const {
+  template <class T, int N>
+  PK_DEVICE void mma(Sum<T> (&sum)[elements], const Vector<T, N>& a, const Vector<T, N>& b) const {
     isa::mma<detail::input_type<T>>(sum, a.word, b.word);
     isa::mma<detail::input_type<T>>(sum + 4, a.word, b.word + 2);
   }

@@ -65,7 +65,9 @@ template <class TeamType, class... Rings> class Pipeline {
   class Feed {
    public:
     PK_DEVICE explicit Feed(Pipeline& pipeline) : pipeline_(pipeline) {}
-    template <int... I> PK_DEVICE void acquire() { (get<I>(pipeline_.handovers_).wait_until_full(acquired_[I]++), ...); }
+    template <int... I> PK_DEVICE void acquire() {
+      (get<I>(pipeline_.handovers_).wait_until_full(acquired_[I]++), ...);
+    }
     template <int I> PK_DEVICE const auto& newest() const {
       return *isa::in_shared(&get<I>(pipeline_.slots_)[acquired_[I] - 1]);
     }

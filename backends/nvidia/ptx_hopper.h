@@ -15,13 +15,19 @@ PK_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 PK_DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
 
 // Tells the compiler where a pointer leads, which it loses track of through the pipeline.
-template <class T> PK_DEVICE T* in_shared(T* pointer) { return static_cast<T*>(__cvta_shared_to_generic(shared_address(pointer))); }
+template <class T> PK_DEVICE T* in_shared(T* pointer) {
+  return static_cast<T*>(__cvta_shared_to_generic(shared_address(pointer)));
+}
 
 // Makes this thread's writes to shared memory visible to wgmma and to the copy engine.
 PK_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-template <int Count> PK_DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
-template <int Count> PK_DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
+template <int Count> PK_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count> PK_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
 
 // Returns the old count and adds one, wrapping to zero after `last`.
 PK_DEVICE uint32 count_up_to(uint32* counter, uint32 last) { return atomicInc(counter, last); }
@@ -46,8 +52,8 @@ class Mbarrier {
   }
   // Returns once the phase of that parity is over.
   PK_DEVICE void wait(uint32 parity) {
-    asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra again; }"
-                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; "
+                 "@!over bra again; }" ::"r"(shared_address(this)), "r"(parity) : "memory");
   }
 
  private:

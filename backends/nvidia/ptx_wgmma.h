@@ -23,7 +23,8 @@ template <int N> struct Wgmma;
 #define PK_TEXT_240 PK_TEXT_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define PK_TEXT_256 PK_TEXT_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define PK_BLOCK(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
+#define PK_BLOCK(c, i) \
+  c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
 #define PK_SUMS_16(c) PK_BLOCK(c, 0)
 #define PK_SUMS_32(c) PK_SUMS_16(c), PK_BLOCK(c, 8)
 #define PK_SUMS_48(c) PK_SUMS_32(c), PK_BLOCK(c, 16)

@@ -4,7 +4,8 @@
 namespace pk::detail {
 
 // TMA fills with zeros only past a tensor's edge, so rows that an earlier end cuts are copied by hand.
-template <class Tile, class ViewType> PK_DEVICE void copy_by_hand(Tile& to, const ViewType& from, int first_row, int rows) {
+template <class Tile, class ViewType>
+PK_DEVICE void copy_by_hand(Tile& to, const ViewType& from, int first_row, int rows) {
   constexpr int width = vector_size<typename Tile::Element>, per_row = Tile::cols / width;
   const uint32 lane = thread_index() % wave_size, filled = clamp(from.rows - first_row, 0, rows) * per_row;
   PK_ROLLED for (uint32 i = lane; i < filled; i += wave_size) {
@@ -24,7 +25,8 @@ template <class Tile, class SourceType, int Rank>
 PK_DEVICE void copy_boxes(Tile& to, int row, const SourceType& source, Corner<Rank> from, isa::Mbarrier& landed) {
   int at[Rank] = {from.col(), from.row()};
   // The tensor map has a single entry along a broadcast dimension.
-  PK_UNROLL for (int dim = 0; dim < Rank - 2; ++dim) at[Rank - 1 - dim] = source.tensor.stride[dim] == 0 ? 0 : from.index[dim];
+  PK_UNROLL for (int dim = 0; dim < Rank - 2; ++dim)
+    at[Rank - 1 - dim] = source.tensor.stride[dim] == 0 ? 0 : from.index[dim];
   PK_UNROLL for (int col = 0; col < Tile::cols; col += Tile::panel_cols, at[0] += Tile::panel_cols)
     isa::tma_load(to.at(row, col), &source.map, at, landed);
 }

@@ -51,8 +51,8 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
   template <class Tile> static PK_DEVICE uint64 descriptor(const Tile& tile, int row, int col) {
     constexpr uint32 swizzle = Tile::panel_bytes == 128 ? 1 : Tile::panel_bytes == 64 ? 2 : 3;
     constexpr uint32 next_panel = Tile::rows * Tile::panel_bytes / 16, next_eight_rows = 8 * Tile::panel_bytes / 16;
-    const uint32 corner = (isa::shared_address(&tile) & 0x3ffff) / 16 + Tile::offset(0, col) * sizeof(tile.data[0]) / 16 +
-                          row * (Tile::panel_bytes / 16);
+    const uint32 corner = (isa::shared_address(&tile) & 0x3ffff) / 16 +
+                          Tile::offset(0, col) * sizeof(tile.data[0]) / 16 + row * (Tile::panel_bytes / 16);
     return uint64(swizzle << 30 | next_eight_rows) << 32 | (corner + (next_panel << 16));
   }
 
@@ -71,7 +71,8 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
     isa::wgmma_fence();
     repeat<B::rows / depth>([&](auto step) {
       constexpr int k = decltype(step)::value * depth, add = Add || k > 0;
-      const uint64 right = B::is_transposed ? descriptor(b.stored(), place.col, k) : descriptor(b.stored(), k, place.col);
+      const uint64 right =
+          B::is_transposed ? descriptor(b.stored(), place.col, k) : descriptor(b.stored(), k, place.col);
       PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i) {
         if constexpr (in_registers<A>) {
           Wgmma::template from_registers<type, add, !B::is_transposed>(&sum.x[i][0][0], a.x[i][k / depth].word, right);

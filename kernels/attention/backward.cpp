@@ -39,8 +39,10 @@ struct Elements {
       team.for_each(scores, slope_of_cap, [&](float& s, float& slope, pk::Position at) {
         s = args.scoring.rescored(s, sequence, pair(at), slope);
       });
-    if (step.reads_mask) team.for_each(scores, [&](float& s, pk::Position at) { s = args.scoring.masked(s, sequence, pair(at)); });
-    if (!args.sequences.all_see(sequence, step.first_query, step.first_query + QUERIES - 1, {step.first_key, step.first_key + KEYS}))
+    if (step.reads_mask)
+      team.for_each(scores, [&](float& s, pk::Position at) { s = args.scoring.masked(s, sequence, pair(at)); });
+    if (!args.sequences.all_see(sequence, step.first_query, step.first_query + QUERIES - 1,
+                                {step.first_key, step.first_key + KEYS}))
       team.for_each(scores, [&](float& s, pk::Position at) {
         const int key = step.first_key + at.row;
         const Span seeing = args.sequences.queries_that_see(sequence, key, key);
@@ -65,7 +67,8 @@ struct Elements {
   }
 
   // Turns dP into dS.
-  template <class Weights> PK_DEVICE void differentiate(Scores& gradients, const Weights& weights, const Statistics& statistics) const {
+  template <class Weights>
+  PK_DEVICE void differentiate(Scores& gradients, const Weights& weights, const Statistics& statistics) const {
     team.for_each(gradients, weights, [&](float& g, float p, pk::Position at) {
       if (DROPOUT) g = p < 0.0f ? 0.0f : g * args.scoring.kept_scale, p = pk::abs(p);
       g = p * ((LONE_KEYS ? 0.0f : g) - *statistics.at(delta_row, at.col));

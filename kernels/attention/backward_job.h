@@ -51,7 +51,8 @@ struct Job {
     constexpr int kept = FOR_KEYS ? KEYS : QUERIES;
     const int first = slot.tile * kept, last = pk::min(first + kept, FOR_KEYS ? sequence.keys : sequence.queries) - 1;
     if (last < first) return job;
-    if (FOR_KEYS) job.route = Route::over(sequences.queries_that_see(sequence, first, last), QUERIES, job.mask_list(args));
+    if (FOR_KEYS)
+      job.route = Route::over(sequences.queries_that_see(sequence, first, last), QUERIES, job.mask_list(args));
     else job.route = Route::over(sequences.keys_seen(sequence, first, last), KEYS, job.mask_list(args));
     return job;
   }
@@ -69,7 +70,8 @@ struct Job {
   // The tiles at corner_of(Step) for every step, or with Kept for the first alone.
   template <bool Kept, class Source, class F>
   PK_DEVICE auto walk(const Args& args, const Source& source, int end_row, F corner_of) const {
-    const auto all = source.tiles(steps(), [&args, job = *this, corner_of](int n) { return corner_of(job.step(args, n)); });
+    const auto all =
+        source.tiles(steps(), [&args, job = *this, corner_of](int n) { return corner_of(job.step(args, n)); });
     const auto cut = all.before_row(PACKED || KEY_COUNTS ? end_row : all.end_row);
     if constexpr (Kept) return cut.once(steps() > 0);
     else return cut;
@@ -99,5 +101,7 @@ struct Job {
   }
 
  private:
-  PK_DEVICE const int* mask_list(const Args& args) const { return args.mask_lists.at(sequence.number, head, kept_tile); }
+  PK_DEVICE const int* mask_list(const Args& args) const {
+    return args.mask_lists.at(sequence.number, head, kept_tile);
+  }
 };

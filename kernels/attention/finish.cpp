@@ -18,7 +18,8 @@ PK_KERNEL(attention_finish, Args, Team::Scratch, Team::threads, 1) {
   // Backwards, because the sums that were added to last are likeliest to be in the cache.
   const pk::uint32 heads = args.query_sums.size[1], slots = args.query_sums.size[2];
   const pk::uint32 block = pk::block_count() - 1 - pk::block_index();
-  const int head = block % heads, slot = block / heads % slots, batch = block / heads / slots, slice = pk::block_index(1);
+  const int head = block % heads, slot = block / heads % slots, batch = block / heads / slots;
+  const int slice = pk::block_index(1);
   const Slot place = args.sequences.query_slot(batch, slot, QUERIES);
 
   Team team(shared);
@@ -26,5 +27,6 @@ PK_KERNEL(attention_finish, Args, Team::Scratch, Team::threads, 1) {
   team.read_sum(sums, args.query_sums.at(batch, head, slot, slice * QUERIES * SLICE));
   pk::View<ELEMENT> rows = args.q_gradient.matrix(batch, head).from(place.sequence.query_row(0), 0);
   rows.rows = place.sequence.queries;
-  team.write(rows.from(place.tile * QUERIES, slice * SLICE), sums, [&](float x, pk::Position) { return x * args.scale; });
+  team.write(rows.from(place.tile * QUERIES, slice * SLICE), sums,
+             [&](float x, pk::Position) { return x * args.scale; });
 }

@@ -8,7 +8,8 @@
 #include "attention/online_softmax.h"
 
 using Team = pk::Team<WAVES>;
-using Pipeline = pk::Pipeline<Team, pk::Ring<KeyTile, STAGES>, pk::Ring<ValueTile, STAGES>, pk::Ring<QueryTile, QUERY_STAGES>>;
+using Pipeline =
+    pk::Pipeline<Team, pk::Ring<KeyTile, STAGES>, pk::Ring<ValueTile, STAGES>, pk::Ring<QueryTile, QUERY_STAGES>>;
 using Scores = Team::Tile<float, QUERIES, KEYS>;
 using Sums = Team::Tile<float, QUERIES, VALUE_SIZE>;
 using Softmax = OnlineSoftmax<Team, QUERIES>;
@@ -19,7 +20,9 @@ PK_DEVICE void weigh(Team& team, Scores& scores, Softmax& softmax, const Args& a
   const Route::Stop stop = job.stop(args, step);
   const int first_key = job.first_key(stop);
   const auto for_each_pair = [&](auto f) {
-    team.for_each(scores, [&](float& s, pk::Position at) { f(s, Pair{job.head(at.row), job.query(at.row), first_key + at.col}); });
+    team.for_each(scores, [&](float& s, pk::Position at) {
+      f(s, Pair{job.head(at.row), job.query(at.row), first_key + at.col});
+    });
   };
 
   float unused;

@@ -39,8 +39,10 @@ struct Job {
   static PK_DEVICE Job describe(const Args& args, pk::uint32 number) {
     const pk::uint32 splits = SPLIT ? args.splits : 1;
     const auto turn = args.schedule.turn(number / (splits * SLICES));
-    const Slot slot = args.sequences.query_slot(turn.batch, args.schedule.slots - 1 - turn.rank, QUERIES, heads_in_tile);
-    Job job{slot.sequence, turn.head * heads_in_tile, slot.tile * QUERIES, int(number / SLICES % splits), int(number % SLICES)};
+    const Slot slot =
+        args.sequences.query_slot(turn.batch, args.schedule.slots - 1 - turn.rank, QUERIES, heads_in_tile);
+    Job job{slot.sequence, turn.head * heads_in_tile, slot.tile * QUERIES, int(number / SLICES % splits),
+            int(number % SLICES)};
     if (job.rows() <= 0) return job;
 
     const Span seen = args.sequences.keys_seen(job.sequence, job.query(0), job.query(pk::min(job.rows(), QUERIES) - 1));
@@ -57,7 +59,9 @@ struct Job {
   PK_DEVICE int rows() const { return sequence.queries * heads_in_tile - first_row; }  // from the tile's first on
   PK_DEVICE int query(int row) const { return pk::uint32(first_row + row) / heads_in_tile; }
   PK_DEVICE int head(int row) const { return first_head + pk::uint32(first_row + row) % heads_in_tile; }
-  PK_DEVICE int output_batch(const Args& args) const { return (SPLIT ? split * args.schedule.batch : 0) + sequence.batch(); }
+  PK_DEVICE int output_batch(const Args& args) const {
+    return (SPLIT ? split * args.schedule.batch : 0) + sequence.batch();
+  }
 
   PK_DEVICE Route::Stop stop(const Args& args, int step) const { return route.stop(step, mask_list(args)); }
   PK_DEVICE int first_key(Route::Stop stop) const { return (WINDOW ? key_origin : 0) + stop.tile * KEYS; }
@@ -88,7 +92,8 @@ struct Job {
   template <class Source> PK_DEVICE auto query_tile(const Source& source) const {
     if constexpr (PACKS_HEADS) {
       return source.tile_at(0, 0, 0, 0).once(route.count > 0).gathered(rows(), [job = *this](pk::Corner<4> at) {
-        return pk::corner(job.sequence.batch(), job.head(at.row()), job.sequence.query_row(job.query(at.row())), at.col());
+        return pk::corner(job.sequence.batch(), job.head(at.row()), job.sequence.query_row(job.query(at.row())),
+                          at.col());
       });
     } else {
       return source.tile_at(sequence.batch(), first_head, sequence.query_row(first_row), 0).once(route.count > 0);

@@ -29,7 +29,8 @@ template <class Team, int Rows> struct OnlineSoftmax {
       team.for_each(scores, [&](float& s, pk::Position at) { s -= highest[at]; });
       offset = PerRow();
     }
-    team.for_each(scores, [&](float& s, pk::Position at) { total[at] += s = pk::exp2(pk::fma(s, to_log2, offset[at])); });
+    team.for_each(scores,
+                  [&](float& s, pk::Position at) { total[at] += s = pk::exp2(pk::fma(s, to_log2, offset[at])); });
   }
 };
 

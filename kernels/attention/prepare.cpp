@@ -87,5 +87,6 @@ PK_KERNEL(attention_prepare, Args, pk::NoShared, threads, 1) {
   statistics[delta_row * QUERIES] = delta;
   if (keeps_residual) statistics[residual_row * QUERIES] = residual;
   if (SINKS && exists)
-    *args.sink_gradient.at(batch, head, row) = has_weights ? -delta * pk::exp(*args.sinks.at(head) - lse - residual) : 0.0f;
+    *args.sink_gradient.at(batch, head, row) =
+        has_weights ? -delta * pk::exp(*args.sinks.at(head) - lse - residual) : 0.0f;
 }

@@ -52,7 +52,8 @@ class Dropout {
   }
 
   PK_DEVICE bool keeps(Pair pair) const {
-    return mix(mix(mix(query_key_ + pair.head) ^ pair.query) + mix(mix(key_key_ + pair.head) ^ pair.key)) >= drop_below_;
+    return mix(mix(mix(query_key_ + pair.head) ^ pair.query) + mix(mix(key_key_ + pair.head) ^ pair.key)) >=
+           drop_below_;
   }
 
  private:

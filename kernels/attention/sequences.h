@@ -78,11 +78,14 @@ struct Sequences {
   }
 
   // The rows of the key tensors that are the sequence's, whether or not they are in use.
-  PK_DEVICE int key_capacity(const Sequence& sequence) const { return PACKED ? key_parts().size(sequence.number + 1) : keys; }
+  PK_DEVICE int key_capacity(const Sequence& sequence) const {
+    return PACKED ? key_parts().size(sequence.number + 1) : keys;
+  }
 
   // By any of the queries from `first` to `last`.
   PK_DEVICE Span keys_seen(const Sequence& sequence, int first, int last) const {
-    return {WINDOW ? pk::max(first + sequence.shift - left, 0) : 0, pk::min(last + sequence.shift + right + 1, sequence.keys)};
+    return {WINDOW ? pk::max(first + sequence.shift - left, 0) : 0,
+            pk::min(last + sequence.shift + right + 1, sequence.keys)};
   }
 
   PK_DEVICE Span queries_that_see(const Sequence& sequence, int first, int last) const {

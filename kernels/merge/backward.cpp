@@ -20,11 +20,15 @@ PK_KERNEL(merge_backward, Args, pk::NoShared, 128, 1) {
   if (row >= args.rows) return;
   const int parts = args.lses.size[3], lane = pk::lane_index();
   const auto lse = [&](int part) { return args.lses.at_flat<3>(row)[part * args.lses.stride[3]]; };
-  const auto lse_gradient = [&](int part) -> float& { return args.lses_gradient.at_flat<3>(row)[part * args.lses_gradient.stride[3]]; };
+  const auto lse_gradient = [&](int part) -> float& {
+    return args.lses_gradient.at_flat<3>(row)[part * args.lses_gradient.stride[3]];
+  };
 
   float top = -pk::infinity(), total = 0.0f, mean = 0.0f;
   for (int part = 0; part < parts; ++part) top = pk::max(top, lse(part));
-  const auto unshared = [&](int part) { return lse(part) == -pk::infinity() ? 0.0f : pk::exp_of_difference(lse(part), top); };
+  const auto unshared = [&](int part) {
+    return lse(part) == -pk::infinity() ? 0.0f : pk::exp_of_difference(lse(part), top);
+  };
   for (int part = lane; part < parts; part += pk::wave_size) total += unshared(part);
   total = pk::wave_reduce(total, pk::Add{});
   const auto weight = [&](int part) { return total == 0.0f ? 0.0f : unshared(part) / total; };

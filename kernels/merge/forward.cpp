@@ -37,7 +37,8 @@ PK_KERNEL(merge_forward, Args, pk::NoShared, 128, 1) {
       total *= shrink, sum *= shrink, top = highest;
       PK_UNROLL for (int i = 0; i < at_once; ++i) {
         if (lses[i] == -pk::infinity()) continue;  // a part with no keys may hold anything
-        const float weight = args.residuals.data ? pk::exp(lses[i] - top + residuals[i]) : pk::exp_of_difference(lses[i], top);
+        const float weight =
+            args.residuals.data ? pk::exp(lses[i] - top + residuals[i]) : pk::exp_of_difference(lses[i], top);
         total += weight, sum = pk::fma(weight, values[i], sum);
       }
     }

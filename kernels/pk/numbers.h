@@ -45,7 +45,9 @@ PK_DEVICE float exp_of_difference(float a, float b) {
 // To about three units in the last place.
 PK_DEVICE float tanh(float x) {
   const float square = x * x, far = 1.0f - 2.0f * reciprocal(exp2(abs(x) * (2.0f * log2_e)) + 1.0f);
-  const float series = fma(fma(fma(fma(-0.00528460684f, square, 0.0202770753f), square, -0.0536396579f), square, 0.133304991f), square, -0.333332641f);
+  const float series =
+      fma(fma(fma(fma(-0.00528460684f, square, 0.0202770753f), square, -0.0536396579f), square, 0.133304991f), square,
+          -0.333332641f);
   return square < 0.5f ? fma(x * square, series, x) : x < 0.0f ? -far : far;  // near zero, `far` cancels
 }
 

@@ -23,7 +23,8 @@ template <class T, int Rows, int Cols, int PanelBytes, bool Swizzled> struct ali
   // and of a power of two above `col`. Written so that all the blocks share a lane's part of the arithmetic.
   PK_DEVICE T* at(int block_row, int block_col, int row, int col) {
     const uint32 within = offset(row, col) * uint32(sizeof(T)) ^ uint32(block_col) % panel_cols * uint32(sizeof(T));
-    return reinterpret_cast<T*>(reinterpret_cast<uint8*>(data + offset(0, block_col & -panel_cols) + block_row * panel_cols) + within);
+    return reinterpret_cast<T*>(
+        reinterpret_cast<uint8*>(data + offset(0, block_col & -panel_cols) + block_row * panel_cols) + within);
   }
   PK_DEVICE const T* at(int block_row, int block_col, int row, int col) const {
     return const_cast<PanelTile*>(this)->at(block_row, block_col, row, col);
@@ -40,7 +41,8 @@ template <class T, int Rows, int Cols, int PanelBytes, bool Swizzled> struct ali
 template <class T, int Rows, int Cols>
 using SwizzledTile = PanelTile<T, Rows, Cols, power_of_two_in(Cols * int(sizeof(T)), 128), true>;
 
-// Stands in for a shared tile. Past the view's edge it repeats what lies inside, so the other factor must be zero there.
+// Stands in for a shared tile. Past the view's edge it repeats what lies inside,
+// so the other factor must be zero there.
 template <class ViewType, int Rows, int Cols> struct UnstagedTile {
   using Element = float;
   static constexpr int rows = Rows, cols = Cols;
@@ -52,7 +54,9 @@ template <class ViewType, int Rows, int Cols> struct UnstagedTile {
   PK_DEVICE const float* at(int row, int col) const {
     return view.at(min(row, view.rows - 1), first_col + col < view.cols ? first_col + col : col % vector_size<float>);
   }
-  PK_DEVICE const float* at(int block_row, int block_col, int row, int col) const { return at(block_row + row, block_col + col); }
+  PK_DEVICE const float* at(int block_row, int block_col, int row, int col) const {
+    return at(block_row + row, block_col + col);
+  }
   PK_DEVICE const UnstagedTile& stored() const { return *this; }
 };
 
@@ -95,7 +99,8 @@ PK_DEVICE const auto& slice(const detail::PanelTile<T, Rows, Cols, PanelBytes, S
 }
 
 template <int Width, class ViewType, int Rows, int Cols>
-PK_DEVICE detail::UnstagedTile<ViewType, Rows, Width> slice(const detail::UnstagedTile<ViewType, Rows, Cols>& tile, int n) {
+PK_DEVICE detail::UnstagedTile<ViewType, Rows, Width> slice(const detail::UnstagedTile<ViewType, Rows, Cols>& tile,
+                                                            int n) {
   return {tile.view, tile.first_col + n * Width};
 }
 

@@ -72,8 +72,15 @@ def fused_projection(trial: Trial) -> None:
 
 
 def empty(trial: Trial) -> None:
-    for batch, queries, keys in ((0, 3, 3), (1, 0, 3), (1, 3, 0)):
-        leaves = [trial.normal(batch, length, 1, 128, dtype=BF16).requires_grad_() for length in (queries, keys, keys)]
+    for B, Tq, Tk, H, Dv in (
+        (0, 3, 3, 1, 128),
+        (1, 0, 3, 1, 128),
+        (1, 3, 0, 1, 128),
+        (1, 3, 3, 0, 128),
+        (1, 3, 3, 1, 0),
+    ):
+        shapes = ((B, Tq, H, 128), (B, Tk, 1, 128), (B, Tk, 1, Dv))
+        leaves = [trial.normal(*shape, dtype=BF16).requires_grad_() for shape in shapes]
         _require_zero("an empty problem", *torch.autograd.grad(attention(*leaves).sum(), leaves))
 
 

@@ -73,12 +73,18 @@ def attention(
     if options.dropout_p > 0:
         extras = extras._replace(seed=draw_seed(q.device))
 
+    has_no_values = v.shape[-1:] == (0,)  # the lse is still defined
+    if has_no_values:
+        v = torch.nn.functional.pad(v, (0, 1))
+
     if registry.is_direct(*given):
         out, lse, _ = forward.run(q, k, v, extras, options)
     else:
         q, k, v = registry.autocast(q, k, v)
         validation.check(q, k, v, extras)
         out, lse, _ = _op(q, k, v, *extras, *options)
+    if has_no_values:
+        out = out[..., :0]
     return (out, lse) if return_lse else out
 
 

@@ -43,6 +43,8 @@ class Problem:
         self.group = max(self.heads // max(self.kv_heads, 1), 1)
         self.page_size = 0 if extras.block_table is None else k.shape[1]
         self.keys = validation.key_rows(k, extras) if k.numel() else 0
+        if self.heads == 0:
+            self.queries = 0
         self.packed = extras.cu_seqlens_q is not None
         self.sequences = self.batch if extras.cu_seqlens_q is None else len(extras.cu_seqlens_q) - 1
         self.scale = self.head_size**-0.5 if options.scale is None else options.scale
