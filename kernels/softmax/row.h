@@ -5,7 +5,7 @@
 // RUNS, that a lane loads at once; EDGES, the single elements that it may have at each end of a row;
 // LONG, if a row may take several batches;
 // SPLIT, if several blocks share it, and CLUSTER, their number if they form one;
-// ACROSS, if neighbouring threads take neighbouring rows; STAGED, if a block's rows pass through shared memory.
+// ACROSS, if neighbouring threads take neighbouring rows.
 #pragma once
 
 struct Rows {
@@ -167,7 +167,7 @@ class Cut {
     body_ = {span.begin + head, span.begin + head + runs * WIDTH};
     mine_ = body_, lane_ = place.lane, has_edges_ = place.part == 0;
     origin_ = body_.begin;
-    if constexpr (SPLIT || (LONG && !STAGED)) {
+    if constexpr (SPLIT || LONG) {
       // Waves start at the borders of cache lines, so that no two of them write parts of one.
       constexpr pk::uint32 line = WIDTH > 1 ? 8 * WIDTH : 1;
       origin_ -= (phase + origin_) % line;

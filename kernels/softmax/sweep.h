@@ -18,16 +18,12 @@
 enum class Pass { both, first, second };
 constexpr Pass pass = Pass::PASS;
 
-template <class T> PK_DEVICE T* after(Exchange& exchange, int bytes = 0) {
-  return reinterpret_cast<T*>(reinterpret_cast<pk::uint8*>(&exchange + 1) + bytes);
-}
-
-// Batches in shared memory. Each thread reads only what it wrote.
+// Batches in the shared memory that follows the exchange. Each thread reads only what it wrote.
 class Shelf {
  public:
   PK_DEVICE Shelf(Exchange& exchange, int batches)
-      : first_(after<Run<FIRST, WIDTH>>(exchange)),
-        second_(after<Run<SECOND, WIDTH>>(exchange, batches * RUNS * pk::block_size() * sizeof(*first_))) {}
+      : first_(reinterpret_cast<Run<FIRST, WIDTH>*>(&exchange + 1)),
+        second_(reinterpret_cast<Run<SECOND, WIDTH>*>(first_ + batches * RUNS * pk::block_size())) {}
 
   PK_DEVICE void put(const Body& body, int batch) const {
     body.for_each_run([&](int r) {
@@ -48,46 +44,6 @@ class Shelf {
 
   Run<FIRST, WIDTH>* first_;
   Run<SECOND, WIDTH>* second_;
-};
-
-// Short rows of odd widths are mostly edges, but a block's rows together are whole vectors.
-class Stage {
- public:
-  PK_DEVICE Stage(const Rows& rows, Exchange& exchange) {
-    const pk::int64 first_row = pk::int64(pk::block_index()) << rows.log2_rows;
-    const int room = rows.size() << rows.log2_rows, inputs = sizeof(FIRST) + HAS_SECOND * sizeof(SECOND);
-    offset_ = first_row * rows.size();
-    count_ = int(pk::min<pk::int64>(room, (rows.count - first_row) * rows.size()));
-    first_ = after<FIRST>(exchange);
-    second_ = after<SECOND>(exchange, room * sizeof(FIRST));
-    out_ = after<OUTPUT>(exchange, pk::is_same<FIRST, OUTPUT> ? 0 : room * inputs);
-  }
-
-  PK_DEVICE Lines load(const Rows& rows, const Place& place) const {
-    pk::memcpy_async(first_, rows.first.data + offset_, count_);
-    if constexpr (HAS_SECOND) pk::memcpy_async(second_, rows.second.data + offset_, count_);
-    pk::memcpy_commit();
-    pk::memcpy_wait();
-    const int start = place.row_in_block * rows.size();
-    return {{first_ + start, 1}, {second_ + start, 1}, {out_ + start, 1}};
-  }
-
-  PK_DEVICE void store(const Rows& rows) const {
-    constexpr int width = pk::vector_size<OUTPUT>;
-    OUTPUT* to = rows.out.data + offset_;
-    pk::sync_block();
-    PK_ROLLED for (int at = pk::thread_index() * width; at + width <= count_; at += pk::block_size() * width)
-      pk::store_vector(to + at, pk::load_vector<width>(out_ + at));
-    const int rest = count_ / width * width + pk::thread_index();
-    if (rest < count_) to[rest] = out_[rest];
-  }
-
- private:
-  FIRST* first_;
-  SECOND* second_;
-  OUTPUT* out_;
-  pk::int64 offset_;
-  int count_;
 };
 
 PK_DEVICE Lines lines_of(const Rows& rows, const Place& place) {
@@ -122,14 +78,13 @@ template <class Op, class Args> PK_DEVICE void sweep(const Args& args, Exchange&
   const pk::Cluster<CLUSTER> cluster;
   const Rows& rows = args.rows;
   const Place place(rows);
-  const Stage stage(rows, exchange);
-  const Lines lines = STAGED ? stage.load(rows, place) : lines_of(rows, place);
+  const Lines lines = lines_of(rows, place);
   const Shelf shelf(exchange, rows.kept);
   Op op(args, place);
   const pk::uint32 phase =
       Op::writes ? phase_of(lines.out.start, rows.out.data) : phase_of(lines.first.start, rows.first.data);
   const Cut cut(place.exists ? op.visible : Span{0, 0}, phase, place);
-  const int last = cut.batches() - 1, kept = reads_first && Op::writes && !STAGED ? rows.kept : 0;
+  const int last = cut.batches() - 1, kept = reads_first && Op::writes ? rows.kept : 0;
 
   Summary summary = Summary::of_nothing();
   Body body;
@@ -176,7 +131,6 @@ template <class Op, class Args> PK_DEVICE void sweep(const Args& args, Exchange&
       write_zeros(lines, {0, op.visible.begin}, phase, place);
       write_zeros(lines, {op.visible.end, rows.size()}, phase, place);
     }
-    if constexpr (STAGED) stage.store(rows);
   }
 }
 

@@ -24,7 +24,6 @@ class Shape:
     input_bytes: int  # of one element of each input together
     inputs: int = 1
     ragged: bool = False  # whether rows may start or end between those accesses
-    dense: bool = False  # whether each operand is aligned and has no gaps
     neighbours: int = 1  # rows that lie side by side in memory, if a row's own elements do not
     summarises: bool = True
     writes: bool = True
@@ -39,7 +38,6 @@ class Sharing:
     ragged: bool = False
     long: bool = False
     across: bool = False
-    staged: bool = False
     parts: int = 1  # blocks for one row
     clustered: bool = False
     kept: int = 0  # batches in shared memory

@@ -23,7 +23,7 @@ def kernel(name: str, shared: Sharing, dtypes: Sequence[torch.dtype | None], **d
     return plans.kernel(
         f"softmax/{name}", first=first, second=second or first, has_second=second is not None, output=output or first,
         width=shared.width, runs=shared.runs, edges=shared.edges, long=shared.long, across=shared.across,
-        staged=shared.staged, split=shared.parts > 1, cluster=shared.parts if shared.clustered else 1,
+        split=shared.parts > 1, cluster=shared.parts if shared.clustered else 1,
         threads=shared.thread_bound, resident=shared.resident, **(usual | defines),
     )  # fmt: skip
 
@@ -55,7 +55,6 @@ def prepare(
         input_bytes=sum(view.itemsize for view in inputs),
         inputs=len(inputs),
         ragged=causal or size % width != 0 or any(_phases(leader, width)),
-        dense=not causal and all(view.is_contiguous() and view.data_ptr() % VECTOR_BYTES == 0 for view in views),
         neighbours=max(first.shape[-2], 2) if across else 1,
         summarises=summarises,
         writes=writes,
@@ -73,9 +72,6 @@ def prepare(
     dtypes = [None if view is None else view.dtype for view in (first, second, out)]
     rows_in_block = shared.threads // shared.lanes
     shared_bytes = shared.kept * shared.threads * shared.runs * shared.width * shape.input_bytes
-    if shared.staged:
-        output_bytes = out.itemsize if out is not None and out.dtype != first.dtype else 0
-        shared_bytes = rows_in_block * size * (shape.input_bytes + output_bytes)
 
     def launch_of(which: str, summaries: torch.Tensor | None) -> Callable[..., None]:
         return kernel(name, shared, dtypes, **defines, **{"pass": which}).prepare(
