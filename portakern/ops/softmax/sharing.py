@@ -54,11 +54,13 @@ def choose(shape: Shape, target: Target, multiprocessors: int, most_threads: int
     usual, most = min(_USUAL_THREADS, most_threads), min(_MOST_THREADS, most_threads)
     if shape.neighbours > 1:
         return _across(shape, target, multiprocessors, usual)
+    if shape.ragged and shape.size < 2 * shape.width:  # such a row is nearly all edges
+        return Sharing(1, _RUNS, power_of_two_from(ceil_div(shape.size, _RUNS)), usual)
     runs = shape.size // shape.width
     lanes = power_of_two_from(ceil_div(runs, _RUNS))
     if lanes <= usual:
-        # Where there are runs enough, neighbouring lanes should fill a cache sector between them.
-        lanes = max(lanes, min(power_of_two_from(runs), _LEAST_LANES), 2 * shape.ragged)
+        # Neighbouring lanes should fill cache sectors between them, with runs or with edges.
+        lanes = max(lanes, _LEAST_LANES if shape.ragged else min(power_of_two_from(runs), _LEAST_LANES))
         return Sharing(shape.width, power_of_two_from(ceil_div(runs, lanes)), lanes, usual, shape.ragged)
     if not shape.summarises:
         parts = ceil_div(shape.size + _LINE_RUNS * shape.width, usual * _RUNS * shape.width)
@@ -84,7 +86,9 @@ def _long(shape: Shape, target: Target, multiprocessors: int, usual: int, most: 
     choices = [(threads, clusters[0]) for threads in (usual // 2, usual)][not shape.writes :]
     choices += [(min(2 * usual, most), parts) for parts in clusters] + [(most, clusters[-1])]
     for threads, parts in choices:
-        holds = not shape.writes or _capacity(sharing(threads, parts), shape, target) * parts >= row_bytes
+        # The last choice leaves a block alone on its multiprocessor, which is worse than reading a third twice.
+        needed = row_bytes * 2 // 3 if (threads, parts) == choices[-2] else row_bytes
+        holds = not shape.writes or _capacity(sharing(threads, parts), shape, target) * parts >= needed
         fills = 2 * shape.rows * parts * threads > multiprocessors * _MOST_THREADS
         if holds and (fills or 2 * _batch_bytes(sharing(threads, parts), shape) * parts > row_bytes):
             break
