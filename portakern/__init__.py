@@ -1,11 +1,13 @@
 """GPU kernels written once, for NVIDIA and AMD. Importing this compiles nothing and needs no GPU."""
 
-from portakern import reference
+from portakern import nn, reference
 from portakern.capabilities import probe
+from portakern.conversion import quantize_model
 from portakern.errors import CompileError, DeviceError, Error, ToolchainError
+from portakern.gguf_files import from_gguf, read_gguf
 from portakern.kernel import Kernel
 from portakern.ops.attention import attention, scaled_dot_product_attention
-from portakern.ops.int8 import int8_matmul
+from portakern.ops.int8 import Int8Weight, int8_linear, int8_matmul, quantize
 from portakern.ops.inverse import chunked_inverse
 from portakern.ops.merge import merge_attention
 from portakern.ops.rope import rope
@@ -16,16 +18,23 @@ __all__ = [
     "CompileError",
     "DeviceError",
     "Error",
+    "Int8Weight",
     "Kernel",
     "ToolchainError",
     "attention",
     "chunked_inverse",
     "config",
     "cross_entropy",
+    "from_gguf",
+    "int8_linear",
     "int8_matmul",
     "log_softmax",
     "merge_attention",
+    "nn",
     "probe",
+    "quantize",
+    "quantize_model",
+    "read_gguf",
     "reference",
     "rope",
     "scaled_dot_product_attention",

@@ -4,7 +4,7 @@ They work in their inputs' dtype. Given float64 they are the truth, and given th
 """
 
 from portakern.reference.attention import attention, merge_attention, scaled_dot_product_attention
-from portakern.reference.int8 import int8_matmul
+from portakern.reference.int8 import int8_linear, int8_matmul, quantize
 from portakern.reference.inverse import chunked_inverse
 from portakern.reference.rope import rope
 from portakern.reference.softmax import cross_entropy, log_softmax, softmax
@@ -13,9 +13,11 @@ __all__ = [
     "attention",
     "chunked_inverse",
     "cross_entropy",
+    "int8_linear",
     "int8_matmul",
     "log_softmax",
     "merge_attention",
+    "quantize",
     "rope",
     "scaled_dot_product_attention",
     "softmax",

@@ -1,12 +1,15 @@
-"""The int8 product in plain PyTorch."""
+"""The int8 ops in plain PyTorch."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from portakern import arrays
+from portakern.ops.int8.linear import mode_for
+from portakern.ops.int8.weight import Int8Weight
 
 
 @arrays.accepted
@@ -24,3 +27,49 @@ def int8_matmul(
     )
     rows = rows if rows.numel() == 1 else rows.reshape(*a.shape[:-1], 1)
     return (out.to(working) * rows * cols + bias).to(out_dtype or torch.float32)
+
+
+def rotated(x: torch.Tensor) -> torch.Tensor:
+    """Padded with zeros to a multiple of 128 along K, and put through the orthonormal Hadamard transform."""
+    hadamard = torch.ones(1, 1, dtype=x.dtype, device=x.device)
+    while len(hadamard) < 128:
+        hadamard = torch.kron(hadamard.new_tensor([[1, 1], [1, -1]]), hadamard)
+    blocks = pad(x, (0, -x.shape[-1] % 128))
+    return (blocks.unflatten(-1, (blocks.shape[-1] // 128, 128)) @ (hadamard / 128**0.5)).flatten(-2)
+
+
+def _rounded(x: torch.Tensor, block: int | None, largest: int = 127) -> tuple[torch.Tensor, torch.Tensor]:
+    """Whole numbers, and their scales [..., blocks]."""
+    depth = x.shape[-1]
+    block = block or max(depth, 1)
+    blocks = pad(x, (0, -depth % block if depth else block)).unflatten(-1, (-(-max(depth, 1) // block), block))
+    scales = blocks.abs().amax(-1, keepdim=True) / blocks.new_tensor(largest)
+    return (blocks / scales).where(scales > 0, 0).round().flatten(-2)[..., :depth], scales[..., 0]
+
+
+def _scaled(values: torch.Tensor, scales: torch.Tensor, block: int | None) -> torch.Tensor:
+    return values * (scales.repeat_interleave(block, -1)[..., : values.shape[-1]] if block else scales)
+
+
+def quantize(w: Any, *, block: int | None = None, rotate: bool = False) -> Int8Weight:
+    wide = torch.as_tensor(w).detach().float()
+    values, scales = _rounded(rotated(wide) if rotate else pad(wide, (0, -w.shape[1] % 16)), block)
+    return Int8Weight(values.to(torch.int8), scales, w.shape[1], block, rotate)
+
+
+@arrays.accepted
+def int8_linear(
+    x: Any, weight: Int8Weight, bias: Any = None, *, activations: str | None = None, block: int = 128
+) -> Any:
+    """Activations are always rounded in fp32, as the kernel rounds them; the rest is in x's dtype."""
+    mode = mode_for(weight.rotated, activations)
+    own_block = block if mode == "block" else None
+
+    def prepared(values: torch.Tensor) -> torch.Tensor:
+        return rotated(values) if weight.rotated else pad(values, (0, -values.shape[-1] % 16))
+
+    values, scales = _rounded(prepared(x.detach().float()), own_block, 127 * 128 if mode == "15bit" else 127)
+    straight_through = prepared(x - x.detach())
+    left = _scaled(values.double(), scales.double(), own_block).to(x.dtype) + straight_through
+    right = _scaled(weight.values.double(), weight.scales.double(), weight.block).to(x.dtype)
+    return torch.nn.functional.linear(left, right, None if bias is None else bias.to(x.dtype))

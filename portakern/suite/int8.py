@@ -57,7 +57,7 @@ def beyond_32_bits(trial: Trial) -> None:
 
 
 CASES = Cases("int8")
-for _M, _N, _K in ((1, 3, 17), (100, 72, 1040), (257, 300, 144)):
+for _M, _N, _K in ((1, 3, 17), (100, 72, 1040), (257, 300, 144), (5, 20, 2500)):
     CASES.add(exact, M=_M, N=_N, K=_K)
 CASES.add(largest_sum, Scale.FULL)
 CASES.add(scaled, dtype=BF16)

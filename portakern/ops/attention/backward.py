@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 
 from portakern import dispatch, settings
 from portakern.kernel import Kernel
-from portakern.ops import plans
+from portakern.ops import partial_sums, plans
 from portakern.ops.attention import tiles as tiling
 from portakern.ops.attention import validation
 from portakern.ops.attention.mask_lists import MaskLists
@@ -161,10 +162,8 @@ def _summing(site: dispatch.Site, example: torch.Tensor, parts: int) -> Callable
     if parts == 1:
         return lambda gradient: gradient
     shape, dtype = (*example.shape[:-2], example.shape[-2] // parts, example.shape[-1]), example.dtype
-    by_token, total = example.flatten(0, -3).unflatten(1, (shape[-2], parts)), site.empty(shape, dtype=dtype)
-    launch = plans.kernel("attention/sum_parts", element=dtype).prepare(
-        by_token, total.flatten(0, -3), grid=len(by_token)
-    )
+    rows = example.flatten(0, -2).unflatten(0, (math.prod(shape[:-1]), parts))
+    launch = partial_sums.prepare(rows, site.empty(shape, dtype=dtype).flatten(0, -2))
 
     def summed(gradient: torch.Tensor) -> torch.Tensor:
         total = site.empty(shape, dtype=dtype)

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from portakern import arrays, dispatch, settings
-from portakern.kernel import Kernel
 from portakern.ops import checks, plans, registry
-from portakern.targets import Target
-
-_OVERFLOWING_DEPTH = 2**31 // 128**2
+from portakern.ops.int8 import product
 
 _plans = plans.Plans()
 
@@ -43,48 +38,6 @@ def int8_matmul(
     return _op(a, b, scale_a, scale_b, bias, out_dtype)
 
 
-@dataclass(frozen=True)
-class Tiles:
-    rows: int
-    cols: int
-    depth: int
-    wave_rows: int
-    wave_cols: int
-    stages: int
-    resident: int = 1
-
-    def shared_bytes(self) -> int:
-        return self.stages * (self.rows + self.cols) * self.depth + plans.scratch_bytes(self.wave_rows * self.wave_cols)
-
-
-def _tilings(target: Target, fills_device: bool) -> Iterator[Tiles]:
-    """The best first."""
-    if target.asynchronous_products:
-        if fills_device:
-            yield Tiles(128, 256, 128, 8, 1, stages=4)
-        yield Tiles(128, 128, 128, 8, 1, stages=6)
-        yield Tiles(128, 128, 64, 4, 1, stages=2)
-    cols = 64 if target.bulky_operands else 128
-    if target.prefetches_in_registers:
-        yield Tiles(128, cols, 64 if target.wave_size == 32 else 128, 2, 2, stages=1)
-    for stages in (4, 3, 2):
-        yield Tiles(128, cols, 64, 2, 2, stages)
-
-
-def choose_tiles(target: Target, fills_device: bool = True) -> Tiles:
-    """`fills_device` says that even the widest tile leaves no multiprocessor idle."""
-    return plans.first_that_fits(_tilings(target, fills_device), Tiles.shared_bytes, target)
-
-
-def kernel(tiles: Tiles, output: torch.dtype) -> Kernel:
-    return plans.kernel("int8_matmul", output=output, **vars(tiles))
-
-
-def default_kernels(target: Target) -> dict[str, Kernel]:
-    tiles = choose_tiles(target)
-    return {"int32": kernel(tiles, torch.int32), "scaled bf16": kernel(tiles, torch.bfloat16)}
-
-
 def _scale_tensor(scale: Any, a: torch.Tensor) -> Any:
     """A number, or as elsewhere in torch a CPU scalar, may go with tensors on any device."""
     if isinstance(scale, torch.Tensor) and scale.dim() == 0 and scale.is_cpu and not a.is_cpu:
@@ -102,8 +55,10 @@ def _check(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: A
     checks.rank("b", b, ("N", "K"))
     if a.dim() == 0 or a.shape[-1] != b.shape[1]:
         raise ValueError(f"a must have shape [..., K] with b's K={b.shape[1]}, got {list(a.shape)}; b is [N, K]")
-    if b.shape[1] >= _OVERFLOWING_DEPTH:
-        raise ValueError(f"K must be under {_OVERFLOWING_DEPTH}, or the int32 sum could overflow; got {b.shape[1]}")
+    if b.shape[1] >= product.OVERFLOWING_DEPTH:
+        raise ValueError(
+            f"K must be under {product.OVERFLOWING_DEPTH}, or the int32 sum could overflow; got {b.shape[1]}"
+        )
     checks.length("a's rows", math.prod(a.shape[:-1]))
     checks.length("b's rows", b.shape[0])
 
@@ -128,35 +83,20 @@ def _run(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any
     return (_plans.get(key) or _plans.add(key, _plan(*tensors, out_dtype)))(*tensors)
 
 
-def _operands(a: torch.Tensor, b: torch.Tensor, *extras: torch.Tensor | None) -> list[Any]:
-    """The kernel's inputs. Usually each is a view of the argument."""
+def _operands(a: torch.Tensor, b: torch.Tensor, *extras: torch.Tensor | None) -> product.Operands:
+    """Usually each is a view of the argument."""
     matrix = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     vectors = [None if extra is None else extra.reshape(-1).float().contiguous() for extra in extras]
-    return [plans.as_source(matrix), plans.as_source(b), *vectors]
+    return product.Operands(plans.as_source(matrix), plans.as_source(b), None, None, None, *vectors)
 
 
 def _plan(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> plans.Plan:
     _check(a, b, scale_a, scale_b, bias, out_dtype)
-    site, output = dispatch.site_of(a.device), _output_dtype(out_dtype, scale_a, scale_b, bias)
-    shape, rows, cols = (*a.shape[:-1], b.shape[0]), math.prod(a.shape[:-1]), b.shape[0]
-    given = (a, b, scale_a, scale_b, bias)
-    operands = _operands(*given)
-    copies = any(
-        x is not None and x.data_ptr() != operand.data_ptr() for x, operand in zip(given, operands, strict=True)
-    )
-
-    def jobs(tiles: Tiles) -> int:
-        return plans.ceil_div(rows, tiles.rows) * plans.ceil_div(cols, tiles.cols)
-
-    tiles = choose_tiles(site.target, fills_device=jobs(choose_tiles(site.target)) >= site.device.multiprocessors)
-    launch = kernel(tiles, output).prepare(*operands, site.empty((rows, cols), dtype=output), jobs(tiles))
-
-    def plan(*tensors: Any) -> torch.Tensor:
-        out = site.empty(shape, dtype=output)
-        launch(*(tensor for tensor in (_operands(*tensors) if copies else tensors) if tensor is not None), out)
-        return out
-
-    return plan
+    operands, output = _operands(a, b, scale_a, scale_b, bias), _output_dtype(out_dtype, scale_a, scale_b, bias)
+    pairs = zip(plans.present(a, b, scale_a, scale_b, bias), plans.present(*operands), strict=True)
+    copies = any(given.data_ptr() != operand.data_ptr() for given, operand in pairs)
+    multiply = product.prepare(dispatch.site_of(a.device), operands, product.Form(), (*a.shape[:-1], len(b)), output)
+    return lambda *tensors: multiply(*plans.present(*(_operands(*tensors) if copies else tensors)))
 
 
 def _fake(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> torch.Tensor:

@@ -1,0 +1,16 @@
+// The order in which jobs cover a product's tiles.
+#pragma once
+
+struct Job {
+  int row, col, split, first_step, steps;
+
+  // Jobs sweep a band of rows column by column, so that those running together share their operands in the cache.
+  static PK_DEVICE Job describe(pk::uint32 number, int rows, int cols, int depth, pk::uint32 splits = 1) {
+    constexpr pk::uint32 band = 2048 / ROWS;
+    const pk::uint32 tile = number / splits, down = pk::ceil_div(rows, ROWS), across = pk::ceil_div(cols, COLS);
+    const pk::uint32 first = tile / (band * across) * band, within = tile - first * across;
+    const pk::uint32 height = pk::min(+band, down - first), split = number % splits, steps = pk::ceil_div(depth, DEPTH);
+    const int begin = steps * split / splits, end = steps * (split + 1) / splits;
+    return {int(first + within % height) * ROWS, int(within / height) * COLS, int(split), begin, end - begin};
+  }
+};

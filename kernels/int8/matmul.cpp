@@ -1,0 +1,116 @@
+// out = (a b^T) scale_a scale_b + bias, with int8 factors. Sums are exact in int32 for as long as the scales hold.
+//
+// Parameters: OUTPUT; ROWS, COLS and DEPTH, the tiles' sides; WAVE_ROWS, WAVE_COLS, STAGES, RESIDENT;
+// A_BLOCK and B_BLOCK, the K elements that share a scale: a multiple of DEPTH, or 0 for the whole row;
+// HIGH_PLANE, if the left factor is a + 128 a_high; SPLIT, if jobs share K and write partial results.
+#include <portakern.h>
+
+#include "int8/job.h"
+
+using Team = pk::Team<WAVE_ROWS, WAVE_COLS>;
+using LeftTile = pk::SharedTile<pk::int8, ROWS, DEPTH>;
+using RightTile = pk::SharedTile<pk::int8, COLS, DEPTH>;
+using HighTile = pk::Select<HIGH_PLANE, LeftTile, pk::SharedRows<pk::int8, 1, 16>>;
+using LeftScales = pk::SharedRows<float, 1, A_BLOCK ? ROWS : 16>;
+using RightScales = pk::SharedRows<float, 1, B_BLOCK ? COLS : 16>;
+using Sums = Team::Tile<pk::int32, ROWS, COLS>;
+
+template <class Tile, bool Used = true> using Ring = pk::Ring<Tile, Used ? STAGES : 1>;
+using Pipeline = pk::Pipeline<Team, Ring<LeftTile>, Ring<RightTile>, Ring<HighTile, HIGH_PLANE>,
+                              Ring<LeftScales, A_BLOCK != 0>, Ring<RightScales, B_BLOCK != 0>>;
+
+struct Args {
+  pk::Source<LeftTile, 2> a;   // [M, K]
+  pk::Source<RightTile, 2> b;  // [N, K]
+  pk::Source<HighTile, 2> a_high;
+  pk::Source<LeftScales, 2> a_block_scales;  // [blocks, M]
+  pk::Source<RightScales, 2> b_block_scales;
+  pk::Tensor<const float, 1> scale_a, scale_b, bias;  // each contiguous, and optional
+  pk::Tensor<OUTPUT, 3> out;                          // [splits, M, N]
+  pk::Jobs jobs;
+};
+
+// Past the end, any entry will do: that result is never stored.
+PK_DEVICE float entry(const pk::Tensor<const float, 1>& values, int index, float if_missing) {
+  return values.data ? values.data[pk::min(index, int(values.size[0]) - 1)] : if_missing;
+}
+
+template <class Tile> PK_DEVICE void write_scaled(Team& team, const Tile& sums, const Args& args, const Job& job) {
+  Team::PerRow<ROWS> row_scale;
+  team.for_each_row(row_scale, [&](pk::Position at) { row_scale[at] = entry(args.scale_a, job.row + at.row, 1.0f); });
+  team.write(args.out.matrix(SPLIT ? job.split : 0).from(job.row, job.col), sums, [&](auto x, pk::Position at) {
+    const float bias = SPLIT && job.split > 0 ? 0.0f : entry(args.bias, job.col + at.col, 0.0f);
+    return pk::fma(float(x) * row_scale[at], entry(args.scale_b, job.col + at.col, 1.0f), bias);
+  });
+}
+
+PK_KERNEL(int8_matmul, Args, Pipeline, Pipeline::threads, RESIDENT) {
+  const auto describe = [&](int number) {
+    return Job::describe(number, args.a.size(0), args.b.size(0), args.a.size(1), SPLIT ? args.out.size[0] : 1);
+  };
+  const auto plan = [&](const Job& job) {
+    const int k = SPLIT ? job.first_step * DEPTH : 0;
+    const auto scales = [&](const auto& source, int block, int line) {
+      return source.tiles(block ? job.steps : 0, [=](int n) { return pk::corner((k + n * DEPTH) / pk::max(block, 1), line); });
+    };
+    return pk::loads(args.a.tile_at(job.row, k).across(job.steps), args.b.tile_at(job.col, k).across(job.steps),
+                     args.a_high.tile_at(job.row, k).across(HIGH_PLANE ? job.steps : 0),
+                     scales(args.a_block_scales, A_BLOCK, job.row), scales(args.b_block_scales, B_BLOCK, job.col));
+  };
+
+  const auto work = [&](const Job& job, Team& team, auto a, auto b, auto a_high, auto a_scales, auto b_scales) {
+    // Calls f with the rings that are in use.
+    const auto on_rings = [&](auto f) {
+      if constexpr (HIGH_PLANE && B_BLOCK != 0) f(a, b, a_high, b_scales);
+      else if constexpr (HIGH_PLANE) f(a, b, a_high);
+      else if constexpr (A_BLOCK != 0 && B_BLOCK != 0) f(a, b, a_scales, b_scales);
+      else if constexpr (A_BLOCK != 0) f(a, b, a_scales);
+      else if constexpr (B_BLOCK != 0) f(a, b, b_scales);
+      else f(a, b);
+    };
+    const auto acquire = [](auto... rings) { pk::acquire(rings...); };
+    const auto release = [](auto... rings) { pk::release(rings...); };
+    Sums sum = {}, high = {};
+    Team::Tile<float, ROWS, COLS> total = {};
+
+    if constexpr (A_BLOCK != 0 || B_BLOCK != 0) {
+      for (int step = 0; step < job.steps; ++step) {
+        on_rings(acquire);
+        team.multiply(sum, a.tile(), pk::transposed(b.tile()));
+        if constexpr (HIGH_PLANE) team.multiply(high, a_high.tile(), pk::transposed(b.tile())), team.wait(high);
+        team.wait(sum);
+        if (HIGH_PLANE) team.for_each(sum, high, [](int& low, int x, pk::Position) { low += 128 * x; });
+        team.for_each(total, sum, [&](float& x, int block_sum, pk::Position at) {
+          const float left = A_BLOCK ? *a_scales.tile().at(0, at.row) : 1.0f;
+          x = pk::fma(float(block_sum), left * (B_BLOCK ? *b_scales.tile().at(0, at.col) : 1.0f), x);
+        });
+        on_rings(release);
+      }
+      return write_scaled(team, total, args, job);
+    }
+
+    // An asynchronous product stays in flight while the next one starts, and holds its tiles that much longer.
+    constexpr int lag = Team::asynchronous && STAGES > 1;
+    for (int step = 0; step < job.steps; ++step) {
+      on_rings(acquire);
+      team.mma(sum, a.tile(), pk::transposed(b.tile()));
+      if constexpr (HIGH_PLANE) team.mma(high, a_high.tile(), pk::transposed(b.tile()));
+      team.wait<lag * (1 + HIGH_PLANE)>();
+      if (step >= lag) on_rings(release);
+    }
+    team.wait(sum);
+    if (lag && job.steps > 0) on_rings(release);
+
+    if constexpr (HIGH_PLANE) {  // over a whole row, the planes' sum would overflow int32
+      team.wait(high);
+      team.for_each(total, sum, [](float& x, int low, pk::Position) { x = float(low); });
+      team.for_each(total, high, [](float& x, int upper, pk::Position) { x = pk::fma(128.0f, float(upper), x); });
+      write_scaled(team, total, args, job);
+    } else if constexpr (pk::is_same<OUTPUT, pk::int32>) {
+      team.write(args.out.matrix(SPLIT ? job.split : 0).from(job.row, job.col), sum);
+    } else {
+      write_scaled(team, sum, args, job);
+    }
+  };
+  shared.run(args.jobs, describe, plan, work);
+}

@@ -1,0 +1,86 @@
+// Symmetric quantising to nearest even, perhaps after a rotation. A block takes a row, and reads it once if it fits.
+//
+// Parameters: ELEMENT; ROTATE; BLOCK, the elements that share a scale, or 0 for the row; HIGH_PLANE, for two planes
+// that stand for low + 128 high; THREADS at most, each holding HELD runs.
+#include <portakern.h>
+
+#include "int8/run.h"
+
+constexpr float largest = HIGH_PLANE ? 127 * 128 : 127;
+
+struct Args {
+  pk::Tensor<const ELEMENT, 2> x;
+  pk::Tensor<pk::int8, 2> low, high;  // rows of whole runs, at least as long as x's
+  pk::Tensor<float, 2> scales;        // [rows, blocks]
+};
+
+struct Shared {
+  pk::uint32 of_wave[THREADS / pk::wave_size];
+};
+
+// As bits, which order as the magnitudes do and put a NaN above them all.
+PK_DEVICE pk::uint32 magnitude(const Run& run, pk::uint32 so_far = 0) {
+  PK_UNROLL for (float value : run.x) so_far = pk::max(so_far, pk::bit_cast<pk::uint32>(pk::abs(value)));
+  return so_far;
+}
+
+// A quotient as a division would round it, from the divisor's reciprocal.
+PK_DEVICE float divided(float x, float divisor, float reciprocal) {
+  const float estimate = x * reciprocal;
+  return pk::fma(pk::fma(-estimate, divisor, x), reciprocal, estimate);
+}
+
+PK_DEVICE float scale_for(pk::uint32 magnitude) {
+  const float top = pk::bit_cast<float>(magnitude);
+  return top < 0x1p-100f ? (top == 0.0f ? 0.0f : 0x1p-100f / largest) : divided(top, largest, 1.0f / largest);
+}
+
+// Beside 1.5 x 2^23, a float's last place is one.
+PK_DEVICE int nearest(float x) { return pk::bit_cast<int>(x + 12582912.0f) - 0x4b400000; }
+
+PK_DEVICE void store(const Args& args, const Run& run, int col, float scale) {
+  using Bytes = pk::Vector<pk::int8, Run::size>;
+  if (col >= args.low.size[1]) return;
+  const float reciprocal = scale > 0.0f ? pk::reciprocal(scale) : 0.0f;  // a NaN lives on in the scale
+  int whole[Run::size];
+  PK_UNROLL for (int i = 0; i < Run::size; ++i) whole[i] = scale > 0.0f ? nearest(divided(run.x[i], scale, reciprocal)) : 0;
+  const auto high = [&](int i) { return HIGH_PLANE ? (whole[i] + 64) >> 7 : 0; };
+  pk::store_vector(args.low.at(pk::block_index()) + col, Bytes::of([&](int i) { return whole[i] - 128 * high(i); }));
+  if (HIGH_PLANE) pk::store_vector(args.high.at(pk::block_index()) + col, Bytes::of(high));
+}
+
+PK_KERNEL(int8_quantize, Args, Shared, THREADS, 1) {
+  const int step = pk::block_size() * Run::size, mine = pk::thread_index() * Run::size, end = args.low.size[1];
+  const auto load = [&](int first) { return Run::load(args.x, pk::block_index(), first + mine); };
+  const auto turned = [](Run run) {
+    if (ROTATE) run.rotate();
+    return run;
+  };
+
+  if constexpr (BLOCK != 0) {
+    PK_ROLLED for (int first = 0; first < end; first += step) {
+      const Run run = turned(load(first));
+      const float scale = scale_for(pk::wave_reduce(magnitude(run), pk::Max{}, BLOCK / Run::size));
+      const int col = first + mine;
+      if (col < end && col % pk::max(BLOCK, 1) == 0) *args.scales.at(pk::block_index(), col / pk::max(BLOCK, 1)) = scale;
+      store(args, run, col, scale);
+    }
+    return;
+  }
+
+  Run held[HELD];
+  pk::uint32 top = 0;
+  PK_UNROLL for (int n = 0; n < HELD; ++n) held[n] = load(n * step);
+  PK_UNROLL for (Run& run : held) top = magnitude(run = turned(run), top);
+  PK_ROLLED for (int first = HELD * step; first < end; first += step) top = magnitude(turned(load(first)), top);
+
+  top = pk::wave_reduce(top, pk::Max{});
+  if (pk::lane_index() == 0) shared.of_wave[pk::thread_index() / pk::wave_size] = top;
+  pk::sync_block();
+  for (int wave = 0; wave < pk::block_size() / pk::wave_size; ++wave) top = pk::max(top, shared.of_wave[wave]);
+  const float scale = scale_for(top);
+  if (pk::thread_index() == 0) *args.scales.at(pk::block_index()) = scale;
+
+  PK_UNROLL for (int n = 0; n < HELD; ++n) store(args, held[n], n * step + mine, scale);
+  PK_ROLLED for (int first = HELD * step; first < end; first += step) store(args, turned(load(first)), first + mine, scale);
+}

@@ -1,0 +1,123 @@
+"""Chooses tiles for an int8 product, and launches it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from portakern.dispatch import Site
+from portakern.kernel import Kernel
+from portakern.ops import partial_sums, plans
+from portakern.targets import Target
+
+OVERFLOWING_DEPTH = 2**31 // 128**2
+_MOST_STAGES = 12
+_LEAST_STEPS_IN_SPLIT = 8
+
+
+class Form(NamedTuple):
+    """As the parameters of kernels/int8/matmul.cpp."""
+
+    a_block: int = 0
+    b_block: int = 0
+    high_plane: int = False
+
+    @property
+    def accumulators(self) -> int:
+        return 1 + self.high_plane + bool(self.a_block or self.b_block)
+
+
+class Operands(NamedTuple):
+    """As that kernel's arguments."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    a_high: torch.Tensor | None = None
+    a_block_scales: torch.Tensor | None = None
+    b_block_scales: torch.Tensor | None = None
+    scale_a: torch.Tensor | None = None
+    scale_b: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    cols: int
+    depth: int
+    wave_rows: int
+    wave_cols: int
+    stages: int = 1
+    resident: int = 1
+
+    def shared_bytes(self, form: Form) -> int:
+        factors = ((1 + form.high_plane) * self.rows + self.cols) * self.depth
+        scales = 4 * (bool(form.a_block) * self.rows + bool(form.b_block) * plans.round_up(self.cols, 32))
+        rest = plans.scratch_bytes(self.wave_rows * self.wave_cols) + 2 * plans.ALIGNMENT_BYTES
+        return self.stages * (factors + scales) + rest
+
+
+class Choice:
+    """How an [M, K] x [N, K] product is cut into jobs on a target."""
+
+    def __init__(self, target: Target, multiprocessors: int, M: int, N: int, K: int, form: Form) -> None:
+        def jobs(tiles: Tiles) -> int:
+            return plans.ceil_div(M, tiles.rows) * plans.ceil_div(N, tiles.cols)
+
+        def cost(tiles: Tiles) -> int:
+            """Rounds of jobs, each as long as its tile is wide, and some more for loading the left factor."""
+            return plans.ceil_div(jobs(tiles), multiprocessors) * (tiles.cols + tiles.rows // 2)
+
+        shapes = sorted(_shapes(target, M, form), key=cost)
+        deepest = _MOST_STAGES if target.persistent_blocks else 1 if target.prefetches_in_registers else 4
+        tilings = (replace(tiles, stages=stages) for tiles in shapes for stages in range(deepest, 0, -1))
+        self.form, self.tiles = form, plans.first_that_fits(tilings, lambda tiles: tiles.shared_bytes(form), target)
+        most_splits = K // self.tiles.depth // _LEAST_STEPS_IN_SPLIT
+        self.splits = max(min(multiprocessors // max(jobs(self.tiles), 1), most_splits), 1)
+        self.jobs = jobs(self.tiles) * self.splits
+
+    def written(self, output: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.splits > 1 and output.is_floating_point else output
+
+    def kernel(self, output: torch.dtype) -> Kernel:
+        parameters = {**vars(self.tiles), **self.form._asdict()}
+        return plans.kernel("int8/matmul", output=self.written(output), split=self.splits > 1, **parameters)
+
+
+def _shapes(target: Target, rows: int, form: Form) -> Iterator[Tiles]:
+    block = min((size for size in (form.a_block, form.b_block) if size), default=0)
+    if target.asynchronous_products and target.shared_limit >= 128 * 1024:
+        height = 64 if rows <= 64 else 128
+        widths = (cols for cols in (256, 224, 192, 176, 160, 128, 112, 96, 64, 32) if cols * form.accumulators <= 256)
+        yield from (Tiles(height, cols, block or 128, height // 16, 1) for cols in widths)
+        return
+    roomy = form.accumulators == 1 and not target.bulky_operands
+    height = 32 if rows <= 32 else 128 if form.accumulators == 1 else 64
+    depth = block or (128 if target.wave_size == 64 or height == 32 else 64)
+    yield Tiles(height, 128 if roomy and height > 32 else 64, depth, 2, 2)
+
+
+def prepare(
+    site: Site, operands: Operands, form: Form, shape: Sequence[int], output: torch.dtype
+) -> Callable[..., torch.Tensor]:
+    """What multiplies operands laid out as these are, given those that are not None. The result has that shape."""
+    (M, K), N, empty = operands.a.shape, len(operands.b), site.empty
+    choice = Choice(site.target, site.device.multiprocessors, M, N, K, form)
+    parts_shape, written = (choice.splits, M, N), choice.written(output)
+    parts = empty(parts_shape, dtype=written)
+    launch = choice.kernel(output).prepare(*operands, parts, choice.jobs)
+    add_up = choice.splits > 1 and partial_sums.prepare(parts.transpose(0, 1), empty((M, N), dtype=output))
+
+    def multiply(*tensors: Any) -> torch.Tensor:
+        out = empty(shape, dtype=output)
+        if add_up:
+            launch(*tensors, parts := empty(parts_shape, dtype=written))
+            add_up(parts, out)
+        else:
+            launch(*tensors, out)
+        return out
+
+    return multiply

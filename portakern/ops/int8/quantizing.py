@@ -1,0 +1,62 @@
+"""Launches the kernels that turn rows of floats into int8, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from portakern import dispatch
+from portakern.ops import plans
+
+BLOCKS = (32, 128)
+ROTATION = 128
+
+_RUN = 16  # of one thread
+_MOST_THREADS, _MOST_RUNS_HELD = 256, 4
+
+
+def padded_depth(depth: int, rotate: bool) -> int:
+    return plans.round_up(depth, ROTATION if rotate else _RUN)
+
+
+class Quantizer:
+    """For matrices laid out as `x`. A `block` of 0 is the whole row."""
+
+    def __init__(self, x: torch.Tensor, block: int, rotate: bool, high_plane: bool = False) -> None:
+        site = dispatch.site_of(x.device)
+        rows, depth = len(x), padded_depth(x.shape[1], rotate)
+        self._empty, self._planes, self._shape = site.empty, 1 + high_plane, (rows, depth)
+        # A block's scales lie together for all the rows, as the product loads them.
+        self._scales_shape = (plans.ceil_div(depth, block), plans.round_up(rows, 4)) if block else (1, rows)
+
+        runs = max(plans.ceil_div(depth, _RUN), 1)
+        held = 1 if block else min(plans.power_of_two_from(plans.ceil_div(runs, _MOST_THREADS)), _MOST_RUNS_HELD)
+        threads = min(plans.round_up(plans.ceil_div(runs, held), site.target.wave_size), _MOST_THREADS)
+        kernel = plans.kernel(
+            "int8/quantize", element=x.dtype, rotate=rotate, block=block, high_plane=high_plane,
+            threads=_MOST_THREADS, held=held,
+        )  # fmt: skip
+        low, high, scales = self.allocate()
+        self._launch = kernel.prepare(x, low, high, scales.T[:rows], grid=rows, block=threads)
+
+    def allocate(self) -> tuple[torch.Tensor, Any, torch.Tensor]:
+        """The low plane, the high one or None, and the scales as [blocks, rows and some padding]."""
+        low = self._empty(self._shape, dtype=torch.int8)
+        high = self._empty(self._shape, dtype=torch.int8) if self._planes > 1 else None
+        return low, high, self._empty(self._scales_shape, dtype=torch.float32)
+
+    def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, Any, torch.Tensor]:
+        results = self.allocate()
+        self._launch(x, *plans.present(*results))
+        return results
+
+
+def restore(
+    values: torch.Tensor, scales: Any, block: int, rotate: bool, depth: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """The first `depth` columns of `values` with their scales applied, if there are any, and rotated back."""
+    out = dispatch.site_of(values.device).empty((len(values), depth), dtype=dtype)
+    kernel = plans.kernel("int8/restore", input=values.dtype, output=dtype, rotate=rotate)
+    kernel(values, scales, out, block or max(values.shape[1], 1), grid=len(values))
+    return out
