@@ -90,11 +90,12 @@ class Int8Linear(torch.nn.Module):
             missing_keys += missing
             return
         try:
-            self._load(*(state_dict[key] for key in keys), assign=local_metadata.get("assign_to_params_buffers", False))
+            described, values, scales = (state_dict[key] for key in keys)
+            self._load(described, values, scales, local_metadata.get("assign_to_params_buffers", False))
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix}weight: {error}")
 
-    def _load(self, described: torch.Tensor, values: torch.Tensor, scales: torch.Tensor, assign: bool = False) -> None:
+    def _load(self, described: torch.Tensor, values: torch.Tensor, scales: torch.Tensor, assign: bool) -> None:
         """Takes on the stored layer's blocks, rotation and mode. Nothing changes unless all of it is valid."""
         version, *layout = described.flatten().tolist() or [None]
         if version != FORMAT_VERSION:
@@ -143,7 +144,7 @@ class _WeightView(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError("an Int8Linear's weight cannot be changed in place: quantise a new one")
         args, kwargs = tree_map_only(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-WITH_EXAMPLES = ["README.md", "docs/header.md", "docs/attention.md"]
+WITH_EXAMPLES = ["README.md", *(f"docs/{name}.md" for name in ("header", "attention", "softmax", "int8", "inverse"))]
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES)

@@ -48,8 +48,8 @@ FAULTS = {
         "sm_90a",
         "int8",
         "nvidia/producer_pipeline.h",
-        ".wait_until_full(acquired_[I]++)",
-        ", acquired_[I]++",
+        "get<I>(pipeline_.handovers_).wait_until_full(acquired_[I]++)",
+        "acquired_[I]++",
     ),
     "no wait for an empty slot": (
         "sm_90a",

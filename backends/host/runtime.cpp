@@ -184,7 +184,13 @@ class Worker {
     run_next(task.fiber);
   }
 
-  void wake(Task&, const void* on) { make_ready(sleepers_[on]); }
+  // A producer, which is a block's last wave, always goes first: it then overwrites whatever it is allowed to.
+  void wake(Task& waker, const void* on) {
+    Tasks& sleepers = sleepers_[on];
+    if (sleepers.empty() || sleepers.front()->number > waker.number) return make_ready(sleepers);
+    ready_.insert(ready_.begin(), sleepers.rbegin(), sleepers.rend());
+    sleepers.clear();
+  }
 
   void defer(Task& task, Key key, void* to, const void* bytes, int count) {
     const unsigned char *start = static_cast<unsigned char*>(to), *end = shared_ + grid_->shared_bytes;

@@ -95,6 +95,7 @@ PK_KERNEL(attention_backward, Args, Shared, Pipeline::threads, RESIDENT) {
     if (job.steps() > 0) FOR_KEYS ? pk::acquire(k, v) : pk::acquire(q, dout, statistics);
     PK_ROLLED for (int n = 0; n < job.steps(); ++n) {
       FOR_KEYS ? pk::acquire(q, dout, statistics) : pk::acquire(k, v);
+      if (!Team::asynchronous) team.forget_addresses(), query_team.forget_addresses();
       Elements elements{team, args, job, job.step(args, n)};
       Scores p, ds;
       team.multiply(p, k.tile(), pk::transposed(q.tile()));

@@ -51,7 +51,8 @@ PK_KERNEL(int8_matmul, Args, Pipeline, Pipeline::threads, RESIDENT) {
   const auto plan = [&](const Job& job) {
     const int k = SPLIT ? job.first_step * DEPTH : 0;
     const auto scales = [&](const auto& source, int block, int line) {
-      return source.tiles(block ? job.steps : 0, [=](int n) { return pk::corner((k + n * DEPTH) / pk::max(block, 1), line); });
+      return source.tiles(block ? job.steps : 0,
+                          [=](int n) { return pk::corner((k + n * DEPTH) / pk::max(block, 1), line); });
     };
     return pk::loads(args.a.tile_at(job.row, k).across(job.steps), args.b.tile_at(job.col, k).across(job.steps),
                      args.a_high.tile_at(job.row, k).across(HIGH_PLANE ? job.steps : 0),

@@ -43,7 +43,8 @@ PK_DEVICE void store(const Args& args, const Run& run, int col, float scale) {
   if (col >= args.low.size[1]) return;
   const float reciprocal = scale > 0.0f ? pk::reciprocal(scale) : 0.0f;  // a NaN lives on in the scale
   int whole[Run::size];
-  PK_UNROLL for (int i = 0; i < Run::size; ++i) whole[i] = scale > 0.0f ? nearest(divided(run.x[i], scale, reciprocal)) : 0;
+  PK_UNROLL for (int i = 0; i < Run::size; ++i)
+    whole[i] = scale > 0.0f ? nearest(divided(run.x[i], scale, reciprocal)) : 0;
   const auto high = [&](int i) { return HIGH_PLANE ? (whole[i] + 64) >> 7 : 0; };
   pk::store_vector(args.low.at(pk::block_index()) + col, Bytes::of([&](int i) { return whole[i] - 128 * high(i); }));
   if (HIGH_PLANE) pk::store_vector(args.high.at(pk::block_index()) + col, Bytes::of(high));
@@ -62,7 +63,8 @@ PK_KERNEL(int8_quantize, Args, Shared, THREADS, 1) {
       const Run run = turned(load(first));
       const float scale = scale_for(pk::wave_reduce(magnitude(run), pk::Max{}, BLOCK / Run::size));
       const int col = first + mine;
-      if (col < end && col % pk::max(BLOCK, 1) == 0) *args.scales.at(pk::block_index(), col / pk::max(BLOCK, 1)) = scale;
+      if (col < end && col % pk::max(BLOCK, 1) == 0)
+        *args.scales.at(pk::block_index(), col / pk::max(BLOCK, 1)) = scale;
       store(args, run, col, scale);
     }
     return;
@@ -82,5 +84,6 @@ PK_KERNEL(int8_quantize, Args, Shared, THREADS, 1) {
   if (pk::thread_index() == 0) *args.scales.at(pk::block_index()) = scale;
 
   PK_UNROLL for (int n = 0; n < HELD; ++n) store(args, held[n], n * step + mine, scale);
-  PK_ROLLED for (int first = HELD * step; first < end; first += step) store(args, turned(load(first)), first + mine, scale);
+  PK_ROLLED for (int first = HELD * step; first < end; first += step)
+    store(args, turned(load(first)), first + mine, scale);
 }

@@ -16,7 +16,8 @@ struct Run {
         PK_UNROLL for (int i = 0; i < width; ++i) run.x[first + i] = part.as_float(i);
       }
     } else {
-      PK_UNROLL for (int i = 0; i < size; ++i) run.x[i] = col + i < matrix.size[1] ? float(from[i * matrix.stride[1]]) : 0.0f;
+      PK_UNROLL for (int i = 0; i < size; ++i)
+        run.x[i] = col + i < matrix.size[1] ? float(from[i * matrix.stride[1]]) : 0.0f;
     }
     return run;
   }

@@ -44,6 +44,9 @@ template <int WaveRows, int WaveCols = 1> class Team {
   // Lets float products be no more exact than TF32's, which halves their cost. Give it a constant.
   PK_DEVICE void allow_tf32(bool allowed) { engine_.float_terms = allowed ? 2 : 3; }
 
+  // Makes products work their addresses out again. In a loop with many, keeping them all would spill registers.
+  PK_DEVICE void forget_addresses() { *this = afresh(); }
+
   // ---- Products. `a` is a shared tile or an Operand, `b` a shared tile; shared ones may be transposed().
 
   // Starts sum += a b. Until wait(), leave all three alone.

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch.nn.functional import linear
 
 from portakern import reference
 from portakern.bench.measure import Contest, Row, sample
-from portakern.ops.int8 import int8_matmul
-from portakern.suite.accuracy import require_equal
+from portakern.ops.int8 import int8_linear, int8_matmul, quantize
+from portakern.suite.accuracy import error_share, require_equal
 
 
 def matmul(device: torch.device, M: int, N: int, K: int) -> Contest:
@@ -27,6 +28,27 @@ def matmul(device: torch.device, M: int, N: int, K: int) -> Contest:
     return Contest(lambda: int8_matmul(a, b), peers, error, operations=2 * M * N * K)
 
 
+def layer(
+    device: torch.device, M: int, N: int, K: int, rotate: bool = False, weight_block: int | None = None, **options: Any
+) -> Contest:
+    x, w = (torch.randn(rows, K, dtype=torch.bfloat16, device=device) for rows in (M, N))
+    weight = quantize(w, block=weight_block, rotate=rotate)
+
+    def error(out: torch.Tensor) -> float:
+        some = sample(M, device)
+        truth, baseline = (reference.int8_linear(rows, weight, **options) for rows in (x[some].double(), x[some]))
+        return error_share(out[some], truth, baseline)
+
+    peers = {"bf16 linear": lambda: linear(x, w)}
+    return Contest(lambda: int8_linear(x, weight, **options), peers, error, operations=2 * M * N * K)
+
+
+MODES: dict[str, dict[str, Any]] = {
+    "rotated rows": {"rotate": True},
+    "blocks of 128": {"activations": "block"},
+    "15bit": {"activations": "15bit"},
+    "all in blocks of 32": {"weight_block": 32, "block": 32},
+}
 SHAPES = (
     (1, 14336, 4096),
     (16, 14336, 4096),
@@ -43,4 +65,14 @@ ROWS = [
         functools.partial(matmul, M=M, N=N, K=K),
     )
     for M, N, K in SHAPES
+]
+ROWS += [
+    Row(
+        f"int8_linear, {mode}" + ", M <= 16" * (M <= 16),
+        f"M{M} N{N} K{K}",
+        functools.partial(layer, M=M, N=N, K=K, **options),
+    )
+    for mode, options in MODES.items()
+    for M, N, K in SHAPES
+    if M > 16 or options.get("rotate")
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from portakern.cli import bench, compile, demo, matrix, probe
+from portakern.cli import bench, compile, demo, matrix, probe, quality
 from portakern.cli.common import reporting_errors
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.command("demo")(reporting_errors(demo.command))
 app.command("probe")(reporting_errors(probe.command))
 app.command("compile")(reporting_errors(compile.command))
 app.command("matrix")(reporting_errors(matrix.command))
+app.command("quality")(reporting_errors(quality.command))
 app.command("bench")(reporting_errors(bench.command))
 
 

@@ -103,6 +103,8 @@ def _backward_tilings(target: Target, problem: Problem) -> Iterator[BackwardTile
         stages = 1 if target.prefetches_in_registers else 2
         lanes_to_spare = target.wave_size == 64 or not target.prefetches_in_registers or width == 64
         if lanes_to_spare and not problem.is_intricate:
+            if stages > 1 and head == 128:  # twice the keys halve the atomic additions, and each wave's share of dQ
+                yield BackwardTiles(head, width, 32, 128, 8, query_stages=stages)
             yield from (BackwardTiles(head, width, 32, 64, 4, query_stages=n) for n in (stages, 1))
     yield from (BackwardTiles(head, width, 16, 16 * waves, waves) for waves in (4, 2, 1))
     if is_float and not target.persistent_blocks:

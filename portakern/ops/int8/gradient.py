@@ -38,7 +38,7 @@ def _run(
 
 
 op = registry.register(
-    "int8_linear_backward(Tensor upstream, Tensor values, Tensor scales, SymInt depth, int block, bool rotated) -> Tensor",
+    "int8_gradient(Tensor upstream, Tensor values, Tensor scales, SymInt depth, int block, bool rotated) -> Tensor",
     _run,
     lambda upstream, values, scales, depth, *_: upstream.new_empty((*upstream.shape[:-1], depth)),
 )

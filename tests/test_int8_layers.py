@@ -1,0 +1,187 @@
+"""int8 layers in models, checkpoints and GGUF files, and the quality tool."""
+
+import copy
+import runpy
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import portakern as pk
+from portakern import gguf_files, quality
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def distance(ours, truth):
+    return ((ours - truth).norm() / truth.norm()).item()
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(200, 74), nn.ReLU(), nn.Linear(74, 74, bias=False))
+
+
+@pytest.mark.parametrize("options", [{}, {"rotate": False, "weight_block": 32}])
+def test_size_and_casts(options):
+    layer = pk.nn.Int8Linear.from_linear(nn.Linear(576, 64), **options)
+    scales = layer.int8_weight.scales.clone()
+    assert layer.int8_weight.nbytes <= 0.57 * 2 * 576 * 64
+    assert torch.equal(layer.half().bfloat16().int8_weight.scales, scales)
+    assert layer(torch.ones(576).bfloat16()).dtype == layer.weight.dtype == torch.bfloat16
+    assert layer.to("meta").int8_weight.scales.is_meta
+
+
+def test_a_checkpoint_goes_through_safetensors_to_another_vendor(tmp_path):
+    files = pytest.importorskip("safetensors.torch")
+    with pk.config(emulate="sm_90a"):
+        saved = pk.quantize_model(mlp(), rotate=False, overrides={"2": "15bit", "*": "row"})
+    files.save_file(saved.state_dict(), tmp_path / "model.safetensors")
+    with pk.config(emulate="gfx942"):
+        loaded = pk.quantize_model(mlp())
+    loaded.load_state_dict(files.load_file(tmp_path / "model.safetensors"))
+    assert [(layer.activations, layer.rotated) for layer in loaded[::2]] == [("row", False), ("15bit", False)]
+    assert torch.equal(loaded(x := torch.randn(3, 200)), saved(x))
+
+
+def test_format_1_opens():
+    layer = pk.nn.Int8Linear.from_linear(nn.Linear(33, 1, bias=False))
+    stored = {
+        "weight_format": torch.tensor([1, 33, 32, 0, 2, 128], dtype=torch.int32),
+        "weight_values": (torch.arange(48) < 33).to(torch.int8)[None],
+        "weight_scales": torch.tensor([[0.5, 4.0]]),
+    }
+    layer.load_state_dict(stored)
+    assert layer(torch.ones(33)).item() == pytest.approx(20)
+    assert layer.activations == "15bit"
+    torch.testing.assert_close(dict(layer.state_dict()), stored, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("key", "damage", "message"),
+    [
+        ("weight_format", lambda x: x + 1, "reads int8 format 1, got 2"),
+        ("weight_scales", torch.Tensor.half, "weight.scales must have dtype torch.float32"),
+        ("weight_values", lambda x: x[:, :16], "weight.values must have shape"),
+    ],
+)
+def test_a_bad_checkpoint_changes_nothing(key, damage, message):
+    layer, other = (pk.nn.Int8Linear.from_linear(nn.Linear(200, 8, bias=False)) for _ in range(2))
+    before, stored = layer.int8_weight.dequantize(), other.state_dict()
+    with pytest.raises(RuntimeError, match=message):
+        layer.load_state_dict({**stored, key: damage(stored[key])})
+    assert torch.equal(layer.int8_weight.dequantize(), before)
+
+
+def test_tied_weights_stay_tied_and_skips_apply():
+    model = nn.ModuleDict({name: nn.Linear(200, 8) for name in ("a", "b", "lm_head")})
+    model["b"].weight = model["lm_head"].weight = model["a"].weight
+    pk.quantize_model(model)
+    assert model["a"].weight_values is model["b"].weight_values
+    assert type(model["lm_head"]) is nn.Linear
+    with pytest.warns(UserWarning, match="converted no layer"):
+        pk.quantize_model(mlp(), skip=["*"])
+
+
+def test_a_failure_leaves_the_model_whole():
+    model = mlp()
+    model[2].double()
+    with pytest.raises(TypeError, match="2: w must have dtype"):
+        pk.quantize_model(model)
+    assert type(model[0]) is nn.Linear
+
+
+@torch.no_grad()
+def test_models_that_read_their_layers_weights():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(vocab_size=9, d_model=32, d_ff=32, num_layers=1, num_heads=1)
+    x, ids = torch.randn(2, 5, 32), torch.randint(9, (2, 5))
+    for model, run in (
+        (nn.TransformerEncoderLayer(32, 2, 32, batch_first=True), lambda model: model(x)),
+        (transformers.T5Model(config), lambda model: model(ids, decoder_input_ids=ids)[0]),
+    ):
+        assert 0 < distance(run(pk.quantize_model(copy.deepcopy(model.eval()))), run(model)) < 0.05
+
+
+def test_compiled_with_gradients(device):
+    model, x = pk.quantize_model(mlp()).to(device), torch.randn(2, 3, 200, device=device, requires_grad=True)
+    torch.compiler.reset()
+    runs = [run(x) for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager"))]
+    gradients = [torch.autograd.grad(y.sum(), (x, model[0].bias)) for y in runs]
+    torch.testing.assert_close((runs[0], gradients[0]), (runs[1], gradients[1]), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda w: pk.quantize(w, block=64), ValueError, "block must be 32 or 128, or None"),
+        (lambda w: pk.int8_linear(w, w), TypeError, "weight must be a pk.Int8Weight"),
+        (lambda w: pk.int8_linear(w.T, pk.quantize(w)), ValueError, "the weight's K=200"),
+        (lambda w: pk.int8_linear(w, pk.quantize(w), activations="int4"), ValueError, "activations must be"),
+        (lambda w: pk.int8_linear(w, pk.quantize(w), w[0]), ValueError, r"bias must have shape \[4\]"),
+    ],
+)
+def test_bad_call(call, error, message):
+    with pytest.raises(error, match=message):
+        call(torch.ones(4, 200))
+
+
+@pytest.fixture
+def gguf_file(tmp_path):
+    """A 6 x 256 matrix of each type. Random bytes under 60 are valid blocks whose fp16 scales are all finite."""
+    gguf = pytest.importorskip("gguf")
+    writer, random = gguf.GGUFWriter(tmp_path / "model.gguf", "llama"), numpy.random.default_rng(0)
+    for name in (*gguf_files.TYPES, "IQ4_NL"):
+        kind = gguf.GGMLQuantizationType[name]
+        elements, size = gguf.GGML_QUANT_SIZES[kind]
+        data = random.integers(60, size=(6, 256 // elements * size), dtype=numpy.uint8)
+        if name in ("Q8_0", "Q4_0", "Q5_0"):
+            data = gguf.quants.quantize(random.normal(size=(6, 256)) * (numpy.arange(256) >= 32), kind)
+        writer.add_tensor(name if name in gguf_files.TYPES else "token_embd", data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return tmp_path / "model.gguf"
+
+
+def test_every_gguf_type(gguf_file):
+    from gguf.quants import dequantize
+
+    layers = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "load_gguf.py"))["load"](gguf_file, "cpu")
+    *supported, unsupported = pk.read_gguf(gguf_file).tensors
+    for tensor in supported:
+        truth = torch.tensor(dequantize(tensor.data, tensor.tensor_type))
+        step = 0 if tensor.name in ("Q8_0", "Q4_0", "Q5_0") else truth.view(6, -1, 32).abs().amax(-1, True) / 127
+        assert ((layers[tensor.name].int8_weight.dequantize() - truth).view(6, -1, 32).abs() <= 0.501 * step).all()
+    with pytest.raises(ValueError, match="'token_embd' has type IQ4_NL"):
+        pk.from_gguf(unsupported)
+
+
+@pytest.mark.parametrize(("keep", "message"), [(-100, "cut off: tensor 'token_embd'"), (60, "cannot be read as GGUF")])
+def test_a_cut_off_gguf_file(gguf_file, keep, message):
+    gguf_file.write_bytes(gguf_file.read_bytes()[:keep])
+    with pytest.raises(ValueError, match=message):
+        pk.read_gguf(gguf_file)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
+    text = "naïve café\n第二行\n"
+    (tmp_path / "text").write_bytes(text.replace("\n", line_end).encode(encoding))
+    assert quality.read_text(tmp_path / "text") == text
+
+
+def test_quality_ranks_the_modes():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=50, n_embd=64, n_layer=1, n_head=1, initializer_range=0.2)
+    row, fine = quality.measure(
+        transformers.GPT2LMHeadModel(config).eval(), torch.randint(50, (65,)), ["row", "15bit"], 32
+    )
+    assert 0 < fine.kl_divergence < row.kl_divergence < 0.01
+    assert row.perplexity == pytest.approx(row.unquantised_perplexity, rel=0.05)
