@@ -1,5 +1,6 @@
 """Attention beyond its numerics: as a torch op, in training, as a drop-in, and with bad arguments."""
 
+import gc
 import runpy
 from pathlib import Path
 
@@ -150,6 +151,7 @@ def test_memory_peaks_no_higher_than_flash_attention_2(gpu, heads, kv_heads, siz
             )
 
     def peaks(attend):
+        gc.collect()  # earlier tests' garbage, freed on the way, would hide the peak
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         out = attend(q, k, v, causal=True)

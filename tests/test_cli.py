@@ -29,11 +29,11 @@ def test_demo():
     assert all(0 < op["error_share"] <= 1 and op["microseconds"] > 0 for op in ops)
 
 
-def test_import_needs_no_compiler_and_loads_no_driver(tmp_path):
+def test_import_needs_no_compiler_and_loads_no_optional_back_end(tmp_path):
     program = "import sys, torch; before = set(sys.modules); import portakern; print(*set(sys.modules) - before)"
     done = python("-c", program, PATH="", CXX="", PORTAKERN_CACHE=str(tmp_path))
     assert done.returncode == 0
-    assert not {name.partition(".")[0] for name in done.stdout.split()} & {"cuda", "hip", "pyopencl", "typer"}
+    assert not {name.partition(".")[0] for name in done.stdout.split()} & {"hip", "pyopencl", "typer"}
     assert list(tmp_path.iterdir()) == []
 
 

@@ -27,7 +27,7 @@ def save(figure: Any, results: Sequence[Result], title: str, path: Path) -> None
         tables.setdefault(result.table, []).append(result)
     heights = [_CURVE_HEIGHT if _is_sweep(rows) else 1.5 + len(rows) for rows in tables.values()]
     figure.set_size_inches(9, 0.45 * sum(heights) + 0.6)
-    figure.suptitle(f"{title}: bars are speed as a multiple of each peer's")
+    figure.suptitle(title)
     panels = figure.subplots(len(tables), squeeze=False, height_ratios=heights)
     for (table, rows), (axes,) in zip(tables.items(), panels, strict=True):
         peers = list(dict.fromkeys(peer for row in rows for peer in row.speedups))
@@ -50,6 +50,7 @@ def _draw_bars(axes: Any, rows: Sequence[Result], peers: Sequence[str]) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(rows)), [row.shape for row in rows])
     axes.invert_yaxis()
+    axes.set_xlabel("times the peer's speed")
 
 
 def _draw_curves(axes: Any, rows: Sequence[Result], peers: Sequence[str]) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ from portakern.manifest import Manifest
 
 _JOB_COUNTERS = 256  # the length of pk_job_counters in backends/nvidia/platform.h
 _TENSOR_MAP_BYTES = 128
+
+if torch.version.cuda:
+    # Importing the bindings takes many times as long as loading a cached kernel, so no first call waits for it.
+    with suppress(ImportError):
+        importlib.import_module("cuda.bindings.driver")
 
 
 @functools.cache
