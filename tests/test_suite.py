@@ -46,3 +46,7 @@ def test_emulated(target, case):
 def test_hardware(gpu, name, case):
     with pk.config(**GPU_CONFIGS[name]):
         require_pass(suite.run(case, gpu))
+
+
+def test_reports_can_tell_the_cases_apart():
+    assert len({case.id for case in suite.CASES}) == len(suite.CASES)

@@ -18,6 +18,7 @@ _ALIGNMENT = 4096
 _ZERO, _V0, _V128 = 128, 256, 256 + 128  # operands' codes
 _SPARE_ACCUMULATOR = 248  # the last eight registers, which the simulator zeroes
 _SRC2_SHIFT = 50
+_SHARED_BASE = 235  # as a scalar operand
 _S_NOP = struct.pack("<I", 0xBF800000)
 # The simulator has no caches, and lacks the instructions that control them.
 _CACHE_CONTROL = re.compile(r"buffer_(gl[01]_inv|inv|wbl2)|global_(inv|wb|wbinv)")
@@ -37,6 +38,8 @@ class Memory:
 def _misreading(instruction: Any, name: str, family: str) -> str | None:
     """What the simulator takes for another instruction here, so that it would give a wrong result with no error."""
     kind = type(instruction).__name__
+    if getattr(getattr(instruction, "ssrc0", None), "offset", None) == _SHARED_BASE:
+        return "src_shared_base, for flat addresses of LDS"
     if family != "cdna":
         return "a constant accumulator" if "wmma" in name and instruction.src2.offset < _V0 else None
     if name.startswith(("ds_write", "v_mfma")) and getattr(instruction, "acc", False):

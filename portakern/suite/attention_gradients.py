@@ -71,7 +71,7 @@ def fused_projection(trial: Trial) -> None:
         trial.within(error_share(ours, contiguous.double(), contiguous))
 
 
-def empty(trial: Trial) -> None:
+def empty_gradients(trial: Trial) -> None:
     for B, Tq, Tk, H, Dv in (
         (0, 3, 3, 1, 128),
         (1, 0, 3, 1, 128),
@@ -156,7 +156,7 @@ CASES.add(row_all_hidden)
 CASES.add(row_all_lowest, dtype=BF16)
 CASES.add(tail_past_the_offsets)
 CASES.add(fused_projection)
-CASES.add(empty)
+CASES.add(empty_gradients)
 for _seed in range(24):
     CASES.add(gradients, Scale.QUICK if _seed < 2 else Scale.FULL, **combination(_seed, 150 if _seed < 2 else 300))
 
