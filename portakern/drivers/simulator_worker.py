@@ -44,7 +44,7 @@ def _misreading(instruction: Any, name: str, family: str) -> str | None:
         return "a constant accumulator" if "wmma" in name and instruction.src2.offset < _V0 else None
     if name.startswith("flat_"):  # it adds s[0:1] to the address
         return "a flat address"
-    if name.startswith(("ds_write", "v_mfma")) and getattr(instruction, "acc", False):
+    if name.startswith(("ds_write", "v_mfma", "global_atomic")) and getattr(instruction, "acc", False):
         return "operands in accumulation registers"
     if "SDWA" in kind and any(getattr(instruction, f"src{n}_{sign}", False) for n in "01" for sign in ("neg", "abs")):
         return "SDWA's sign modifiers"
