@@ -40,6 +40,8 @@ def _misreading(instruction: Any, name: str, family: str) -> str | None:
     kind = type(instruction).__name__
     if getattr(getattr(instruction, "ssrc0", None), "offset", None) == _SHARED_BASE:
         return "src_shared_base, for flat addresses of LDS"
+    if family == "rdna4" and "atomic" in name and getattr(instruction, "th", 0) & 1:
+        return "a returned value"
     if family != "cdna":
         return "a constant accumulator" if "wmma" in name and instruction.src2.offset < _V0 else None
     if name.startswith("flat_"):  # it adds s[0:1] to the address
