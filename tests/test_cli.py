@@ -33,7 +33,8 @@ def test_import_needs_no_compiler_and_loads_no_optional_back_end(tmp_path):
     program = "import sys, torch; before = set(sys.modules); import portakern; print(*set(sys.modules) - before)"
     done = python("-c", program, PATH="", CXX="", PORTAKERN_CACHE=str(tmp_path))
     assert done.returncode == 0
-    assert not {name.partition(".")[0] for name in done.stdout.split()} & {"hip", "pyopencl", "typer"}
+    unwanted = {"hip", "pyopencl", "typer", *(() if torch.version.cuda else ("cuda",))}
+    assert not {name.partition(".")[0] for name in done.stdout.split()} & unwanted
     assert list(tmp_path.iterdir()) == []
 
 

@@ -95,12 +95,6 @@ def same_device(**tensors: torch.Tensor | None) -> None:
             raise ValueError(f"{name} must be on {first.device} as {first_name} is, got {value.device}")
 
 
-def not_implemented(op: str, **given: bool) -> None:
-    for name, is_given in given.items():
-        if is_given:
-            raise NotImplementedError(f"{op} does not implement {name}")
-
-
 def _either(dtypes: Sequence[torch.dtype]) -> str:
     *most, last = map(str, dtypes)
     return f"{', '.join(most)} or {last}" if most else last
