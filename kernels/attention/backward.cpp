@@ -106,7 +106,8 @@ PK_KERNEL(attention_backward, Args, Shared, Pipeline::threads, RESIDENT) {
       elements.differentiate(ds, team.rounded<Weight>(p), statistics.tile());
 
       Team::Operand<ELEMENT, KEYS, QUERIES> p_factor, ds_factor;
-      if (FOR_KEYS) {
+      // There is always a job. The branch keeps compilers from mixing these products with dQ's, which spills.
+      if (FOR_KEYS && (Team::asynchronous || args.jobs.count > 0)) {
         team.to_operand(p_factor, elements.surviving(p));
         team.mma(dv, p_factor, slice_of(dout));
         team.to_operand(ds_factor, ds);
