@@ -49,6 +49,9 @@ PK_PRODUCT(product_i8, int, 8, Ints<4>, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w
 PK_PRODUCT(product_f16, float, 8, Halves<8>, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c))
 PK_PRODUCT(product_bf16, float, 8, Shorts<8>, __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c))
 PK_PRODUCT(product_i8, int, 8, Ints<2>, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, a, true, b, c, false))
+#elif PK_WAVE_SIZE == 32 && PK_GENERATION == 2
+#define PK_HAS_DOT4
+PK_DEVICE int add_dot4(int sum, uint32 a, uint32 b) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
 #endif
 #undef PK_PRODUCT
 

@@ -5,6 +5,18 @@
 namespace pk {
 namespace detail {
 
+// sum + the dot product of 16 signed bytes with 16 others.
+PK_DEVICE int add_dot(int sum, const uint32* a, const uint32* b) {
+#if defined(PK_HAS_DOT4)
+  PK_UNROLL for (int w = 0; w < 4; ++w) sum = isa::add_dot4(sum, a[w], b[w]);
+#else
+  int8 left[16], right[16];  // as arrays, which compilers turn into SIMD
+  PK_MEMCPY(left, a, 16), PK_MEMCPY(right, b, 16);
+  PK_UNROLL for (int i = 0; i < 16; ++i) sum += left[i] * right[i];
+#endif
+  return sum;
+}
+
 // A lane sums a run of one row. It needs that row of the left factor and those columns of the right one.
 struct PlainLayout {
   static_assert(wave_size >= 16 && wave_size <= 64, "a wave has 16 to 64 lanes");
@@ -59,7 +71,9 @@ struct Atom : detail::KnownLayoutAtom<detail::PlainLayout> {
       PK_UNROLL for (int i = 0; i < Depth; i += KMajor ? width : 1) {
         const auto run =
             load_vector<width>(KMajor ? b.tile.at(first_line + e, b.k + i) : b.tile.at(b.k + i, first_line + e));
-        PK_UNROLL for (int n = 0; n < width; ++n) sum[KMajor ? e : e + n] += product(a, KMajor ? i + n : i, run, n);
+        if constexpr (is_same<T, int8> && KMajor) sum[e] = detail::add_dot(sum[e], a.word + i / 4, run.word);
+        else
+          PK_UNROLL for (int n = 0; n < width; ++n) sum[KMajor ? e : e + n] += product(a, KMajor ? i + n : i, run, n);
       }
     PK_UNROLL for (auto& x : sum) x = bit_cast<Sum<T>>(opaque(bit_cast<uint32>(x)));  // done before the next begins
   }
