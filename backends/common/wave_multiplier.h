@@ -38,13 +38,12 @@ class WaveMultiplier {
   template <class T>
   using Piece = Select<splits<T>, Planes<Side::left>, Atom::Operand<Select<splits<T>, bfloat16, T>, Side::left>>;
 
-  template <bool Add, class Acc, class A, class B>
+  template <bool Add, int Begin, int End, class Acc, class A, class B>
   PK_DEVICE void start(Acc& sum, const A& a, const B& b, Placement place) const {
     using T = typename B::Element;
     constexpr int depth = Atom::depth<T>;
-    static_assert(B::rows % depth == 0, "the inner dimension is a multiple of 16, and of 32 for int8");
     if constexpr (!Add) sum = {};
-    PK_UNROLL for (int k = 0; k < B::rows; k += depth) {
+    PK_UNROLL for (int k = Begin; k < End; k += depth) {
       const auto left_block = [&](int i) {
         if constexpr (in_registers<A>) return a.x[i][k / depth];
         else return load<Side::left, !A::is_transposed>(a.stored(), place.row + i * place.row_step, k);

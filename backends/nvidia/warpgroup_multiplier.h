@@ -10,10 +10,10 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
 
   PK_DEVICE WarpgroupMultiplier(const Atom& atom, int wave) : WaveMultiplier(atom, wave), group_(wave / 4) {}
 
-  template <bool Add, class Acc, class A, class B>
+  template <bool Add, int Begin, int End, class Acc, class A, class B>
   PK_DEVICE void start(Acc& sum, const A& a, const B& b, Placement place) const {
-    if constexpr (is_same<typename B::Element, float>) WaveMultiplier::start<Add>(sum, a, b, place);
-    else issue<Add>(sum, a, b, place);
+    if constexpr (is_same<typename B::Element, float>) WaveMultiplier::start<Add, Begin, End>(sum, a, b, place);
+    else issue<Add, Begin, End>(sum, a, b, place);
     isa::wgmma_commit();
   }
 
@@ -56,7 +56,7 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
     return uint64(swizzle << 30 | next_eight_rows) << 32 | (corner + (next_panel << 16));
   }
 
-  template <bool Add, class Acc, class A, class B>
+  template <bool Add, int Begin, int End, class Acc, class A, class B>
   PK_DEVICE void issue(Acc& sum, const A& a, const B& b, Placement place) const {
     using T = typename B::Element;
     using Wgmma = isa::Wgmma<16 * Acc::col_blocks>;
@@ -69,8 +69,8 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
 
     if constexpr (Add) pin(sum);
     isa::wgmma_fence();
-    repeat<B::rows / depth>([&](auto step) {
-      constexpr int k = decltype(step)::value * depth, add = Add || k > 0;
+    repeat<(End - Begin) / depth>([&](auto step) {
+      constexpr int k = Begin + decltype(step)::value * depth, add = Add || k > Begin;
       const uint64 right =
           B::is_transposed ? descriptor(b.stored(), place.col, k) : descriptor(b.stored(), k, place.col);
       PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i) {

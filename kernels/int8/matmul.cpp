@@ -1,7 +1,7 @@
 // out = (a b^T) scale_a scale_b + bias, with int8 factors. Sums are exact in int32 for as long as the scales hold.
 //
 // Parameters: OUTPUT; ROWS, COLS and DEPTH, the tiles' sides; WAVE_ROWS, WAVE_COLS, STAGES, RESIDENT;
-// A_BLOCK and B_BLOCK, the K elements that share a scale: a multiple of DEPTH, or 0 for the whole row;
+// A_BLOCK and B_BLOCK, the K elements that share a scale: a power of two from 32, or 0 for the whole row;
 // HIGH_PLANE, if the left factor is a + 128 a_high; SPLIT, if jobs share K and write partial results.
 #include <portakern.h>
 
@@ -11,9 +11,12 @@ using Team = pk::Team<WAVE_ROWS, WAVE_COLS>;
 using LeftTile = pk::SharedTile<pk::int8, ROWS, DEPTH>;
 using RightTile = pk::SharedTile<pk::int8, COLS, DEPTH>;
 using HighTile = pk::Select<HIGH_PLANE, LeftTile, pk::SharedRows<pk::int8, 1, 16>>;
-using LeftScales = pk::SharedRows<float, 1, A_BLOCK ? ROWS : 16>;
-using RightScales = pk::SharedRows<float, 1, B_BLOCK ? COLS : 16>;
+template <int Block, int Lines>  // a row for each block that a step meets
+using Scales = pk::SharedRows<float, Block ? pk::ceil_div(DEPTH, Block) : 1, Block ? Lines : 16>;
+using LeftScales = Scales<A_BLOCK, ROWS>;
+using RightScales = Scales<B_BLOCK, COLS>;
 using Sums = Team::Tile<pk::int32, ROWS, COLS>;
+using Totals = Team::Tile<float, ROWS, COLS>;
 
 template <class Tile, bool Used = true> using Ring = pk::Ring<Tile, Used ? STAGES : 1>;
 using Pipeline = pk::Pipeline<Team, Ring<LeftTile>, Ring<RightTile>, Ring<HighTile, HIGH_PLANE>,
@@ -41,6 +44,37 @@ template <class Tile> PK_DEVICE void write_scaled(Team& team, const Tile& sums, 
   team.write(args.out.matrix(SPLIT ? job.split : 0).from(job.row, job.col), sums, [&](auto x, pk::Position at) {
     const float bias = SPLIT && job.split > 0 ? 0.0f : entry(args.bias, job.col + at.col, 0.0f);
     return pk::fma(float(x) * row_scale[at], entry(args.scale_b, job.col + at.col, 1.0f), bias);
+  });
+}
+
+// Adds one step's products to the total, a part at a time: within a part, the block scales hold.
+template <class Left, class Right, class High, class AScales, class BScales>
+PK_DEVICE void add_blocks(Team& team, Totals& total, Left a, Right b, High a_high, AScales a_scales, BScales b_scales) {
+  constexpr int part = pk::min(pk::min(A_BLOCK ? A_BLOCK : DEPTH, B_BLOCK ? B_BLOCK : DEPTH), DEPTH);
+  constexpr int parts = DEPTH / part;
+  constexpr int lag = Team::asynchronous && !HIGH_PLANE;  // the next product runs while this one is scaled
+  Sums sums[1 + lag], high;
+
+  pk::repeat<parts + lag>([&](auto turn) {
+    constexpr int started = decltype(turn)::value, done = started - lag;
+    if constexpr (started < parts) {
+      team.multiply_part<started * part, part>(sums[started % (1 + lag)], a.tile(), pk::transposed(b.tile()));
+      if constexpr (HIGH_PLANE) team.multiply_part<started * part, part>(high, a_high.tile(), pk::transposed(b.tile()));
+    }
+    if constexpr (done >= 0) {
+      Sums& sum = sums[done % (1 + lag)];
+      team.wait<lag && started < parts>(sum);
+      if constexpr (HIGH_PLANE) {
+        team.wait(high);
+        team.for_each(sum, high, [](int& low, int x, pk::Position) { low += 128 * x; });
+      }
+      const auto scale = [&](auto ring, int block, int line) {
+        return block ? *ring.tile().at(done * part / pk::max(block, 1), line) : 1.0f;
+      };
+      team.for_each(total, sum, [&](float& x, int block_sum, pk::Position at) {
+        x = pk::fma(float(block_sum), scale(a_scales, A_BLOCK, at.row) * scale(b_scales, B_BLOCK, at.col), x);
+      });
+    }
   });
 }
 
@@ -72,19 +106,12 @@ PK_KERNEL(int8_matmul, Args, Pipeline, Pipeline::threads, RESIDENT) {
     const auto acquire = [](auto... rings) { pk::acquire(rings...); };
     const auto release = [](auto... rings) { pk::release(rings...); };
     Sums sum = {}, high = {};
-    Team::Tile<float, ROWS, COLS> total = {};
+    Totals total = {};
 
     if constexpr (A_BLOCK != 0 || B_BLOCK != 0) {
       for (int step = 0; step < job.steps; ++step) {
         on_rings(acquire);
-        team.multiply(sum, a.tile(), pk::transposed(b.tile()));
-        if constexpr (HIGH_PLANE) team.multiply(high, a_high.tile(), pk::transposed(b.tile())), team.wait(high);
-        team.wait(sum);
-        if (HIGH_PLANE) team.for_each(sum, high, [](int& low, int x, pk::Position) { low += 128 * x; });
-        team.for_each(total, sum, [&](float& x, int block_sum, pk::Position at) {
-          const float left = A_BLOCK ? *a_scales.tile().at(0, at.row) : 1.0f;
-          x = pk::fma(float(block_sum), left * (B_BLOCK ? *b_scales.tile().at(0, at.col) : 1.0f), x);
-        });
+        add_blocks(team, total, a, b, a_high, a_scales, b_scales);
         on_rings(release);
       }
       return write_scaled(team, total, args, job);

@@ -51,12 +51,18 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
   // Starts sum += a b. Until wait(), leave all three alone.
   template <class Acc, class A, class B> PK_DEVICE void mma(Acc& sum, const A& a, const B& b) {
-    start<true>(sum, a, b);
+    start<true, 0, B::rows>(sum, a, b);
   }
 
   // Starts product = a b.
   template <class Acc, class A, class B> PK_DEVICE void multiply(Acc& product, const A& a, const B& b) {
-    start<false>(product, a, b);
+    start<false, 0, B::rows>(product, a, b);
+  }
+
+  // The same over Depth elements of the inner dimension, from First on.
+  template <int First, int Depth, class Acc, class A, class B>
+  PK_DEVICE void multiply_part(Acc& product, const A& a, const B& b) {
+    start<false, First, First + Depth>(product, a, b);
   }
 
   // Returns when all but the newest `Pending` products are done. Name the tiles that you are about to read.
@@ -202,14 +208,17 @@ template <int WaveRows, int WaveCols = 1> class Team {
             i * Atom::slots + Atom::slot(e)};
   }
 
-  template <bool Add, class Acc, class A, class B> PK_DEVICE void start(Acc& sum, const A& a, const B& b) {
+  template <bool Add, int Begin, int End, class Acc, class A, class B>
+  PK_DEVICE void start(Acc& sum, const A& a, const B& b) {
     using T = typename B::Element;
     static_assert(is_same<typename A::Element, T>, "the factors' types differ");
     static_assert(is_same<typename Acc::Element, Sum<T>>, "int8 products are summed in int32, all others in float");
     static_assert(A::cols == B::rows && B::cols == Acc::col_blocks * 16 * WaveCols, "the shapes do not multiply");
     if constexpr (in_registers<A>) static_assert(A::row_blocks == Acc::row_blocks, "the shapes do not multiply");
     else static_assert(A::rows == Acc::row_blocks * 16 * WaveRows, "the shapes do not multiply");
-    engine_.template start<Add>(sum, a, b, placement<Acc>());
+    static_assert(0 <= Begin && Begin < End && End <= B::rows, "the part lies outside the inner dimension");
+    static_assert((Begin | End) % Atom::depth<T> == 0, "the inner dimension is a multiple of 16, and of 32 for int8");
+    engine_.template start<Add, Begin, End>(sum, a, b, placement<Acc>());
   }
 
   // Calls f(the elements of one atomic addition, their offset), with the lanes' groups side by side.

@@ -107,6 +107,8 @@ CASES.add(linear, M=3, N=30, K=2100, block=32, weight_block=32, dtype=FP16)
 CASES.add(linear, Scale.FULL, dtype=FP32, weight_block=32, gradients=True)
 for _mode, _block in itertools.product(("row", "block", "15bit"), (None, 32, 128)):
     CASES.add(linear, Scale.FULL, M=130, N=200, K=576, activations=_mode, weight_block=_block)
+for _block in (None, 128):
+    CASES.add(linear, Scale.FULL, M=130, N=200, K=2400, block=32, weight_block=_block)
 for _mode, _most in (("row", 0.07), ("block", 0.04), ("15bit", 0.012)):
     CASES.add(outlier_channel, activations=_mode, most=_most)
     CASES.add(zeros_and_nan, activations=_mode)

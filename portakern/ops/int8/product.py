@@ -55,7 +55,10 @@ class Tiles:
 
     def shared_bytes(self, form: Form) -> int:
         factors = ((1 + form.high_plane) * self.rows + self.cols) * self.depth
-        scales = 4 * (bool(form.a_block) * self.rows + bool(form.b_block) * plans.round_up(self.cols, 32))
+        sides = ((form.a_block, self.rows), (form.b_block, self.cols))
+        scales = sum(
+            plans.round_up(4 * plans.ceil_div(self.depth, block) * lines, 128) for block, lines in sides if block
+        )
         rest = plans.scratch_bytes(self.wave_rows * self.wave_cols) + 2 * plans.ALIGNMENT_BYTES
         return self.stages * (factors + scales) + rest
 
@@ -75,7 +78,7 @@ class Choice:
         deepest = _MOST_STAGES if target.persistent_blocks else 1 if target.prefetches_in_registers else 4
         tilings = (replace(tiles, stages=stages) for tiles in shapes for stages in range(deepest, 0, -1))
         self.form, self.tiles = form, plans.first_that_fits(tilings, lambda tiles: tiles.shared_bytes(form), target)
-        most_splits = K // self.tiles.depth // _LEAST_STEPS_IN_SPLIT
+        most_splits = K // min(self.tiles.depth, 128) // _LEAST_STEPS_IN_SPLIT
         self.splits = max(min(multiprocessors // max(jobs(self.tiles), 1), most_splits), 1)
         self.jobs = jobs(self.tiles) * self.splits
 
@@ -92,11 +95,12 @@ def _shapes(target: Target, rows: int, form: Form) -> Iterator[Tiles]:
     if target.asynchronous_products and target.shared_limit >= 128 * 1024:
         height = 64 if rows <= 64 else 128
         widths = (cols for cols in (256, 224, 192, 176, 160, 128, 112, 96, 64, 32) if cols * form.accumulators <= 256)
-        yield from (Tiles(height, cols, block or 128, height // 16, 1) for cols in widths)
+        depth = 128 if form.high_plane else max(2 * block, 128)  # one block is scaled while the next is multiplied
+        yield from (Tiles(height, cols, depth, height // 16, 1) for cols in widths)
         return
     roomy = form.accumulators == 1 and not target.bulky_operands
     height = 32 if rows <= 32 else 128 if form.accumulators == 1 else 64
-    depth = block or (128 if target.wave_size == 64 or height == 32 else 64)
+    depth = max(block, 128 if target.wave_size == 64 or height == 32 else 64)
     yield Tiles(height, 128 if roomy and height > 32 else 64, depth, 2, 2)
 
 
