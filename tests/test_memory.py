@@ -39,3 +39,10 @@ def test_both_passes_allocate_only_their_results(name, device):
     upstream = torch.ones_like(op(x))
     used = allocated(lambda: torch.autograd.grad(op(x), x, upstream), device)
     assert results * x.nbytes <= used <= results * x.nbytes + SMALL_BYTES
+
+
+def test_a_broadcast_masks_gradient_needs_no_tensor_of_the_scores_size(device):
+    x = torch.zeros(64, 128, 1001, dtype=torch.bfloat16, device=device)
+    mask = torch.zeros_like(x[0], requires_grad=True)
+    y = pk.softmax(x, mask=mask)
+    assert allocated(lambda: torch.autograd.grad(y, mask, x, retain_graph=True), device) <= x.nbytes / 4

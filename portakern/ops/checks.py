@@ -18,14 +18,23 @@ INDICES = (torch.int32, torch.int64)
 LONGEST = 2**30  # of one dimension: kernels count along it in 32 bits, with room for a last tile
 
 
-def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype]) -> None:
+def dense(name: str, value: Any) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a torch tensor, a NumPy array or a CuPy array, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
+
+
+def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype]) -> None:
+    dense(name, value)
     if value.dtype not in dtypes:
         cast = f"; cast it with {name}.float()" if value.dtype == torch.float64 and torch.float32 in dtypes else ""
         raise TypeError(f"{name} must have dtype {_either(dtypes)}, got {value.dtype}{cast}")
+
+
+def has_arrays(*values: Any) -> bool:
+    """Whether an op must go through `arrays.call_with_tensors`. What is neither array nor tensor fails later."""
+    return any(value is not None and not isinstance(value, torch.Tensor) and arrays.is_array(value) for value in values)
 
 
 def tensors_or_arrays(values: Mapping[str, Any]) -> None:
@@ -83,9 +92,10 @@ def rank(name: str, value: torch.Tensor, dimensions: Sequence[str]) -> None:
         raise ValueError(f"{name} must have shape [{', '.join(dimensions)}], got {list(value.shape)}")
 
 
-def length(what: str, size: int) -> None:
-    if size > LONGEST:
-        raise ValueError(f"{what} must be at most 2**30, got {size}")
+def length(what: str, size: int, most: int = LONGEST) -> None:
+    """A traced call is checked when it runs: a guard here would fail an export whose lengths have no bound."""
+    if not torch.compiler.is_compiling() and size > most:
+        raise ValueError(f"{what} must be at most 2**{most.bit_length() - 1}, got {size}")
 
 
 def same_device(**tensors: torch.Tensor | None) -> None:

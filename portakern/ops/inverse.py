@@ -28,12 +28,13 @@ def chunked_inverse(
         cu_seqlens: [n + 1] offsets of the sequences in a "bsnd" batch of one. Rows outside them are zero.
         out_dtype: the input's by default.
     """
-    if not isinstance(a, torch.Tensor) or arrays.is_array(cu_seqlens):
-        options = {"layout": layout, "upper": upper, "cu_seqlens": cu_seqlens, "out_dtype": out_dtype}
-        return arrays.call_with_tensors(chunked_inverse, a=a, **options)
-    _check(a, cu_seqlens, layout, upper, out_dtype)
-    run = _run if registry.is_direct(*plans.present(a, cu_seqlens)) else _op
-    return run(a, cu_seqlens, layout, bool(upper), out_dtype or a.dtype)
+    if checks.has_arrays(a, cu_seqlens):
+        return arrays.call_with_tensors(chunked_inverse, **locals())
+    _check_options(layout, upper, out_dtype)
+    if registry.is_direct(a) if cu_seqlens is None else registry.is_direct(a, cu_seqlens):
+        return _run(a, cu_seqlens, layout, bool(upper), out_dtype or a.dtype)
+    _check(a, cu_seqlens, layout)
+    return _op(a, cu_seqlens, layout, bool(upper), out_dtype or a.dtype)
 
 
 def kernel(target: Target, dtypes: Sequence[torch.dtype], chunk: int, **options: Hashable) -> Kernel:
@@ -52,16 +53,19 @@ def default_kernels(target: Target) -> dict[str, Kernel]:
     return kernels | {"fp32 C=64 backward": kernel(target, [torch.float32] * 3, 64)}
 
 
-def _check(a: torch.Tensor, offsets: torch.Tensor | None, layout: str, upper: bool, out_dtype: Any) -> None:
-    checks.tensor("a", a, checks.FLOATS)
-    checks.dtype("out_dtype", out_dtype, checks.FLOATS)
+def _check_options(layout: str, upper: bool, out_dtype: Any) -> None:
+    if layout not in ("contiguous", "bsnd"):
+        raise ValueError(f"layout must be 'contiguous' or 'bsnd', got {layout!r}")
     if isinstance(upper, torch.Tensor) or upper not in (False, True):
         raise TypeError(f"upper must be True or False, got {upper!r}")
+    checks.dtype("out_dtype", out_dtype, checks.FLOATS)
+
+
+def _check(a: torch.Tensor, offsets: torch.Tensor | None, layout: str) -> None:
+    checks.tensor("a", a, checks.FLOATS)
     if layout == "bsnd":
         checks.rank("a", a, ("B", "T", "H", "C"))
         checks.length("a's T", a.shape[1])
-    elif layout != "contiguous":
-        raise ValueError(f"layout must be 'contiguous' or 'bsnd', got {layout!r}")
     elif a.dim() < 2 or a.shape[-1] != a.shape[-2]:
         raise ValueError(f"a must have shape [..., C, C] in the contiguous layout, got {list(a.shape)}")
     if a.shape[-1] > _LARGEST_CHUNK:
@@ -79,14 +83,15 @@ def _check(a: torch.Tensor, offsets: torch.Tensor | None, layout: str, upper: bo
 
 
 def _run(a: torch.Tensor, offsets: torch.Tensor | None, layout: str, upper: bool, dtype: torch.dtype) -> Any:
+    plan = _plan_for([a], offsets, layout, upper, dtype)
     if offsets is not None and checks.reads_indices():
         checks.offsets("cu_seqlens", offsets, a.shape[1])
-    return _launch([a], offsets, layout, upper, dtype)
+    return plan([a], offsets)
 
 
-def _launch(inputs: Sequence[torch.Tensor], offsets: torch.Tensor | None, *options: Any) -> Any:
+def _plan_for(inputs: Sequence[torch.Tensor], offsets: torch.Tensor | None, *options: Any) -> plans.Plan:
     key = (settings.current(), *map(plans.layout_of, inputs), plans.layout_of(offsets), options)
-    return (_plans.get(key) or _plans.add(key, _plan(inputs, offsets, *options)))(inputs, offsets)
+    return _plans.get(key) or _plans.add(key, _plan(inputs, offsets, *options))
 
 
 def _as_bsnd(a: torch.Tensor, layout: str) -> torch.Tensor:
@@ -100,6 +105,7 @@ def _plan(
     inputs: Sequence[torch.Tensor], offsets: torch.Tensor | None, layout: str, upper: bool, dtype: torch.dtype
 ) -> plans.Plan:
     """The inputs are A for the inverse, or X and its gradient for the backward pass."""
+    _check(inputs[0], offsets, layout)
     site, shape = dispatch.site_of(inputs[0].device), tuple(inputs[0].shape)
     if inputs[0].numel() == 0:
         return lambda *_: site.empty(shape, dtype=dtype)
@@ -149,6 +155,6 @@ _OPTIONS = "Tensor? cu_seqlens, str layout, bool upper, ScalarType dtype"
 _op = registry.register(f"chunked_inverse(Tensor a, {_OPTIONS}) -> Tensor", _run, _fake, _save, _differentiate)
 _backward_op = registry.register(
     f"chunked_inverse_backward(Tensor x, Tensor gradient, {_OPTIONS}) -> Tensor",
-    lambda x, gradient, *options: _launch([x, gradient], *options),
+    lambda x, gradient, offsets, *options: _plan_for([x, gradient], offsets, *options)([x, gradient], offsets),
     _fake,
 )

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch
+from portakern import arrays, dispatch, settings
 from portakern.launch import Launch
 from portakern.ops import checks, plans, registry
 
 _THREADS = 128
+
+_plans = plans.Plans()
 
 
 def merge_attention(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]:
@@ -27,11 +29,17 @@ def merge_attention(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]
     """
     if len(outs) == 0 or len(outs) != len(lses):
         raise ValueError(f"outs and lses must be sequences of one length, at least 1, got {len(outs)} and {len(lses)}")
-    if not all(isinstance(part, torch.Tensor) for part in (*outs, *lses)):
-        checks.tensors_or_arrays(_named(outs, lses))
+    if checks.has_arrays(*outs, *lses):
         return arrays.call_with_tensors(merge_attention, outs=list(outs), lses=list(lses))
     _check(outs, lses)
-    return _op(*(parts if isinstance(parts, torch.Tensor) else torch.stack(list(parts)) for parts in (outs, lses)))
+    stacked = [parts if isinstance(parts, torch.Tensor) else torch.stack(list(parts)) for parts in (outs, lses)]
+    return _run(*stacked) if registry.is_direct(*stacked) else _op(*stacked)
+
+
+def lse_shape_of(out: torch.Tensor) -> tuple[int, ...]:
+    """For attention's output, or its queries."""
+    shape = out.shape
+    return (*shape[:-3], shape[-2], shape[-3])
 
 
 def prepare(parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
@@ -46,22 +54,20 @@ def prepare(parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
     )  # fmt: skip
 
 
-def _named(outs: Sequence[Any], lses: Sequence[Any]) -> dict[str, Any]:
-    return {f"{name}[{n}]": part for name, parts in (("outs", outs), ("lses", lses)) for n, part in enumerate(parts)}
-
-
 def _check(outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]) -> None:
     first = outs[0]
     checks.tensor("outs[0]", first, checks.FLOATS)
     if first.dim() not in (3, 4):
         raise ValueError(f"outs[0] must have shape [B, T, H, D] or [total, H, D], got {list(first.shape)}")
-    lse_shape = (*first.shape[:-3], first.shape[-2], first.shape[-3])
-    for name, part in _named(outs, lses).items():
-        dtype, shape = (first.dtype, first.shape) if name.startswith("outs") else (torch.float32, lse_shape)
-        checks.tensor(name, part, (dtype,))
-        if part.shape != shape:
-            raise ValueError(f"{name} must have shape {list(shape)}, got {list(part.shape)}")
-    checks.same_device(**_named(outs, lses))
+    wanted = (("outs", outs, first.dtype, first.shape), ("lses", lses, torch.float32, lse_shape_of(first)))
+    for kind, parts, dtype, shape in wanted:
+        for n, part in enumerate(parts):
+            checks.tensor(f"{kind}[{n}]", part, (dtype,))
+            if part.shape != shape:
+                raise ValueError(f"{kind}[{n}] must have shape {list(shape)}, got {list(part.shape)}")
+            if part.device != first.device:
+                raise ValueError(f"{kind}[{n}] must be on {first.device} as outs[0] is, got {part.device}")
+    checks.length("the number of rows to merge", math.prod(first.shape[:-1]))
 
 
 def _rows(out: torch.Tensor, lse: torch.Tensor, packed: bool) -> list[torch.Tensor]:
@@ -69,22 +75,36 @@ def _rows(out: torch.Tensor, lse: torch.Tensor, packed: bool) -> list[torch.Tens
     return [(out.unsqueeze(-4) if packed else out).transpose(-2, -3), lse.unsqueeze(-3) if packed else lse]
 
 
-def _run(outs: torch.Tensor, lses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    empty, packed = dispatch.site_of(outs.device).empty, outs.dim() == 4
-    out, lse = empty(outs.shape[1:], dtype=outs.dtype), empty(lses.shape[1:], dtype=lses.dtype)
-    prepare([*_rows(outs, lses, packed), None], [*_rows(out, lse, packed), None])(outs, lses, out, lse)
-    return out, lse
+def _run(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The stacked outs and lses; and for the backward pass, the gradients of the merged ones."""
+    key = (settings.current(), *map(plans.layout_of, tensors))
+    return (_plans.get(key) or _plans.add(key, _plan(*tensors)))(*tensors)
 
 
-def _run_backward(outs: torch.Tensor, lses: torch.Tensor, *gradients: torch.Tensor) -> Any:
-    site, packed, rows = dispatch.site_of(outs.device), outs.dim() == 4, math.prod(lses.shape[1:])
-    results = site.empty(outs.shape, dtype=outs.dtype), site.empty(lses.shape, dtype=lses.dtype)
-    parts, parts_gradient = ([x.movedim(0, 3) for x in _rows(*pair, packed)] for pair in ((outs, lses), results))
-    plans.kernel("merge/backward", element=outs.dtype)(
-        *parts, *_rows(gradients[0], gradients[1], packed), *parts_gradient, rows,
-        grid=plans.ceil_div(rows * site.target.wave_size, _THREADS),
-    )  # fmt: skip
-    return results
+def _plan(outs: torch.Tensor, lses: torch.Tensor, *gradients: torch.Tensor) -> plans.Plan:
+    _check(outs.unbind(), lses.unbind())
+    site, packed, dtype = dispatch.site_of(outs.device), outs.dim() == 4, outs.dtype
+    out_shape, lse_shape = (tuple(parts.shape[0 if gradients else 1 :]) for parts in (outs, lses))
+
+    def allocate() -> tuple[torch.Tensor, torch.Tensor]:
+        return site.empty(out_shape, dtype=dtype), site.empty(lse_shape, dtype=torch.float32)
+
+    parts, written = _rows(outs, lses, packed), _rows(*allocate(), packed)
+    if gradients:
+        rows = math.prod(lses.shape[1:])
+        launch = plans.kernel("merge/backward", element=dtype).prepare(
+            *(x.movedim(0, 3) for x in parts), *_rows(gradients[0], gradients[1], packed),
+            *(x.movedim(0, 3) for x in written), rows, grid=plans.ceil_div(rows * site.target.wave_size, _THREADS),
+        )  # fmt: skip
+    else:
+        launch = prepare([*parts, None], [*written, None])
+
+    def plan(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        results = allocate()
+        launch(*tensors, *results)
+        return results
+
+    return plan
 
 
 _op = registry.register(
@@ -96,6 +116,6 @@ _op = registry.register(
 )
 _backward_op: Any = registry.register(
     "merge_attention_backward(Tensor outs, Tensor lses, Tensor out_gradient, Tensor lse_gradient) -> (Tensor, Tensor)",
-    _run_backward,
+    _run,
     lambda outs, lses, *gradients: (outs.new_empty(outs.shape), lses.new_empty(lses.shape)),
 )

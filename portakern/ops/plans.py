@@ -41,7 +41,10 @@ def layout_of(tensor: torch.Tensor | None) -> Hashable:
     """All that a plan may assume of a tensor."""
     if tensor is None:
         return None
-    return tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % arguments.VECTOR_BYTES
+    try:
+        return tensor.device, tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() % arguments.VECTOR_BYTES
+    except RuntimeError:  # it is sparse or nested, which the checks will say when they find no plan
+        return object()
 
 
 def as_source(tensor: torch.Tensor) -> torch.Tensor:

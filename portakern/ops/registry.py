@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import _C
+from torch.autograd import forward_ad
 
 from portakern import settings
+from portakern.ops import checks
 
 _library = torch.library.Library("portakern", "DEF")
 
@@ -44,10 +46,12 @@ def is_direct(*tensors: Any) -> bool:
     """Whether torch's dispatcher would only pass the call on. It costs about as much as the launch itself."""
     if torch.compiler.is_compiling():
         return False
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(tensors)
     for tensor in tensors:
         if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
             return False
-        if tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled()):
+        if tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled()) or tensor.is_neg():
             return False
     return not (
         _C._len_torch_dispatch_stack()
@@ -58,12 +62,18 @@ def is_direct(*tensors: Any) -> bool:
     )
 
 
+def _refuse_tangents(tensors: tuple[Any, ...]) -> None:
+    """torch would drop them without a word, which makes a derivative of zero."""
+    if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError("portakern's ops have no forward-mode derivative: use reverse mode, or pk.reference")
+
+
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) else None
 
 
-def autocast(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Casts factors as torch does for its own products."""
-    lower = autocast_dtype(tensors[0])
-    return tuple(x.to(lower) if lower and x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors)
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """Casts factors as torch does for its own products. What it would not cast is left for the checks."""
+    lower = autocast_dtype(tensors[0]) if isinstance(tensors[0], torch.Tensor) else None
+    return tuple(x.to(lower) if lower and getattr(x, "dtype", None) in checks.FLOATS else x for x in tensors)

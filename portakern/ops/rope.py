@@ -24,15 +24,13 @@ def rope(x: Any, cos: Any, sin: Any, *, positions: Any = None, interleaved: bool
         positions: [B, T] or [T], by default 0 to T - 1. One outside the tables gives NaN for that token.
         interleaved: pairs feature 2i with 2i + 1, and not i with i + R / 2.
     """
-    tensors = {"x": x, "cos": cos, "sin": sin, **({} if positions is None else {"positions": positions})}
-    if registry.is_direct(*tensors.values()):
+    if registry.is_direct(x, cos, sin) if positions is None else registry.is_direct(x, cos, sin, positions):
         return _run(x, cos, sin, positions, bool(interleaved), False)
-    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
-        checks.tensors_or_arrays(tensors)
-        return arrays.call_with_tensors(rope, **tensors, interleaved=interleaved)
+    if checks.has_arrays(x, cos, sin, positions):
+        return arrays.call_with_tensors(rope, **locals())
     _check(x, cos, sin, positions)
-    for name in ("cos", "sin"):
-        checks.constant(name, tensors[name], "detach it")
+    checks.constant("cos", cos, "detach it")
+    checks.constant("sin", sin, "detach it")
     return _op(x, cos, sin, positions, bool(interleaved), False)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from portakern import arrays
-from portakern.ops import checks, registry
+from portakern.ops import checks, plans, registry
 from portakern.ops.attention import backward, forward, validation
 from portakern.ops.attention import options as parsing
 from portakern.ops.attention.options import Extras
@@ -57,32 +57,29 @@ def attention(
         [B, Tq, H, Dv]. A query that sees no key gives zeros, and a log-sum-exp of -inf.
     """
     extras = Extras(mask, sinks, alibi_slopes, None, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table)
-    given = [q, k, v, *(extra for extra in extras if extra is not None)]
-    if not all(isinstance(value, torch.Tensor) for value in given):
-        tensors = {"q": q, "k": k, "v": v, **{name: x for name, x in extras._asdict().items() if x is not None}}
-        checks.tensors_or_arrays(tensors)
+    given = [q, k, v, *plans.present(*extras)]
+    is_direct = registry.is_direct(*given)
+    if not is_direct and checks.has_arrays(*given):
         return arrays.call_with_tensors(
-            attention, **tensors, causal=causal, scale=scale, window=window, softcap=softcap, dropout_p=dropout_p,
-            return_lse=return_lse,
+            attention, q=q, k=k, v=v, causal=causal, scale=scale, window=window, mask=mask, softcap=softcap,
+            sinks=sinks, alibi_slopes=alibi_slopes, dropout_p=dropout_p, cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k, kv_lens=kv_lens, block_table=block_table, return_lse=return_lse,
         )  # fmt: skip
 
     options = parsing.parse(causal, scale, window, softcap, dropout_p)
     if sinks is not None or alibi_slopes is not None:
         extras = extras._replace(sinks=_as_float("sinks", sinks), alibi_slopes=_as_float("alibi_slopes", alibi_slopes))
         checks.constant("alibi_slopes", alibi_slopes, "pass the bias as an additive mask to learn it")
+    if not is_direct:
+        q, k, v = registry.autocast(q, k, v)
+        validation.check(q, k, v, extras)
     if options.dropout_p > 0:
         extras = extras._replace(seed=draw_seed(q.device))
 
     has_no_values = v.shape[-1:] == (0,)  # the lse is still defined
     if has_no_values:
         v = torch.nn.functional.pad(v, (0, 1))
-
-    if registry.is_direct(*given):
-        out, lse, _ = forward.run(q, k, v, extras, options)
-    else:
-        q, k, v = registry.autocast(q, k, v)
-        validation.check(q, k, v, extras)
-        out, lse, _ = _op(q, k, v, *extras, *options)
+    out, lse, _ = forward.run(q, k, v, extras, options) if is_direct else _op(q, k, v, *extras, *options)
     if has_no_values:
         out = out[..., :0]
     return (out, lse) if return_lse else out

@@ -34,7 +34,7 @@ def run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, optio
 
 
 def result_shapes(q: torch.Tensor, v: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return (*q.shape[:-1], v.shape[-1]), (*q.shape[:-3], q.shape[-2], q.shape[-3])
+    return (*q.shape[:-1], v.shape[-1]), merge.lse_shape_of(q)
 
 
 class Choice:

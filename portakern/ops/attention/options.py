@@ -55,9 +55,14 @@ def parse(causal: Any, scale: Any, window: Any, softcap: Any, dropout_p: Any) ->
     return Options(left, 0 if causal else right, causal == "top_left", scale, softcap, dropout_p)
 
 
+def _integer(value: Any) -> Any:
+    """`operator.index` would fix a traced size at today's value."""
+    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+
+
 def _window(window: Any) -> tuple[int, int]:
     try:
-        left, right = (UNBOUNDED if side is None else operator.index(side) for side in window)
+        left, right = (UNBOUNDED if side is None else _integer(side) for side in window)
     except (TypeError, ValueError):
         raise TypeError(f"window must be a pair (left, right) of integers or None, got {window!r}") from None
     if min(left, right) < UNBOUNDED:

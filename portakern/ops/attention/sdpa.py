@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from portakern import arrays
-from portakern.ops import checks
+from portakern.ops import checks, registry
 from portakern.ops.attention.api import attention
 
 
@@ -23,11 +23,8 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Any:
     """A drop-in for torch's: [..., H, T, D] tensors whose leading dimensions broadcast, and top-left causal masks."""
-    tensors = {"query": query, "key": key, "value": value, **({} if attn_mask is None else {"attn_mask": attn_mask})}
-    if not all(isinstance(tensor, torch.Tensor) for tensor in tensors.values()):
-        checks.tensors_or_arrays(tensors)
-        options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
-        return arrays.call_with_tensors(scaled_dot_product_attention, **tensors, **options)
+    if checks.has_arrays(query, key, value, attn_mask):
+        return arrays.call_with_tensors(scaled_dot_product_attention, **locals())
     return in_torch_layout(attention, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
@@ -44,12 +41,21 @@ def in_torch_layout(
 ) -> Any:
     """Calls `attend`, which is `pk.attention` or its twin."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
+        checks.dense(name, tensor)
         if tensor.dim() < 2:
             raise ValueError(f"{name} must have shape [..., T, D], got {list(tensor.shape)}")
     causal: bool | str = "top_left" if is_causal else False
     if type(mask).__name__ == "CausalBias":  # torch.nn.attention.bias, which is slow to import
         causal, mask = "top_left" if mask.variant.name == "UPPER_LEFT" else "bottom_right", None
+    if mask is not None:
+        checks.dense("attn_mask", mask)
+    if _is_usual(query, key, value, enable_gqa):
+        if mask is not None:
+            checks.broadcasts("attn_mask", mask, (*query.shape[:3], key.shape[2]), "[..., H, Tq, Tk]")
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        return attend(q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p).transpose(1, 2)
 
+    query, key, value = registry.autocast(query, key, value)  # a cast after broadcasting would copy the repeats
     rank = max(query.dim(), key.dim(), value.dim())
     q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in (query, key, value))
     heads, kv_heads = _head_counts(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)
@@ -72,6 +78,14 @@ def in_torch_layout(
     q, k, v = (folded(tensor, count).transpose(1, 2) for tensor, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
     out = attend(q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p).transpose(1, 2)
     return out.unflatten(0, batch) if rank > 4 else out[(0,) * (4 - rank)]
+
+
+def _is_usual(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> bool:
+    """Whether nothing broadcasts. Working that out in full takes longer than the launch."""
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    return q[1] == k[1] or (enable_gqa and k[1] != 0 and q[1] % k[1] == 0)
 
 
 def _with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:

@@ -37,8 +37,7 @@ def check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras) -> 
         raise ValueError(f"k's page size must be a multiple of {PAGE_GRAIN}, got {k.shape[1]}")
 
     queries, keys = q.shape[-3], key_rows(k, extras)
-    if queries + keys > _LONGEST:
-        raise ValueError(f"q's and k's lengths together must be at most 2**29, got {queries} and {keys}")
+    checks.length("q's and k's lengths together", queries + keys, _LONGEST)
     if extras.mask is not None:
         checks.tensor("mask", extras.mask, (torch.bool, *checks.FLOATS))
         checks.broadcasts("mask", extras.mask, (sequences, heads, queries, keys), "[B, H, Tq, Tk]")

@@ -10,7 +10,7 @@ import torch
 
 from portakern import arrays, dispatch, settings
 from portakern.ops import checks, plans, registry
-from portakern.ops.softmax import sweep
+from portakern.ops.softmax import mask_gradient, sweep
 
 _LARGEST_SCALE = torch.finfo(torch.float32).max
 
@@ -28,8 +28,8 @@ def softmax(
     """
     if registry.is_direct(x) if mask is None else registry.is_direct(x, mask):
         return _run(x, dim, dtype, scale, causal, mask, False)
-    if not isinstance(x, torch.Tensor) or arrays.is_array(mask):
-        return arrays.call_with_tensors(softmax, x=x, dim=dim, dtype=dtype, scale=scale, causal=causal, mask=mask)
+    if checks.has_arrays(x, mask):
+        return arrays.call_with_tensors(softmax, **locals())
     _check(x, dim, dtype, scale, causal, mask)
     return _op(x, dim, dtype or _autocast_dtype(x), float(scale), bool(causal), mask, False)
 
@@ -38,8 +38,8 @@ def log_softmax(x: Any, dim: int = -1, dtype: Any = None) -> Any:
     """`torch.log_softmax`: x is cast to `dtype` first, and a row that is all -inf gives NaN."""
     if registry.is_direct(x):
         return _run(x, dim, dtype, 1.0, False, None, True)
-    if not isinstance(x, torch.Tensor):
-        return arrays.call_with_tensors(log_softmax, x=x, dim=dim, dtype=dtype)
+    if checks.has_arrays(x):
+        return arrays.call_with_tensors(log_softmax, **locals())
     _check(x, dim, dtype, 1.0, False, None)
     return _op(x, dim, dtype or _autocast_dtype(x), 1.0, False, None, True)
 
@@ -73,7 +73,7 @@ def _run(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask
     try:
         key = (settings.current(), plans.layout_of(x), dim, dtype, scale, causal, plans.layout_of(mask), log)
         plan = _plans.get(key)
-    except (RuntimeError, TypeError):
+    except TypeError:  # an option that cannot be hashed
         _check(x, dim, dtype, scale, causal, mask)
         raise
     return (plan or _plans.add(key, _plan(x, dim, dtype, scale, causal, mask, log)))(x, mask)
@@ -136,8 +136,8 @@ def _differentiate(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
     dmask = None
     if ctx.mask is not None and ctx.needs_input_grad[5]:
         shape, dtype = ctx.mask
-        summed = math.prod(shape) != y.numel()
-        dmask = gradient(torch.float32 if summed else dtype, 1.0).sum_to_size(shape).to(dtype)
+        is_whole = math.prod(shape) == y.numel() and y.numel() > 0
+        dmask = gradient(dtype, 1.0).view(shape) if is_whole else mask_gradient.op(y, dy, ctx.dim, shape, dtype)
     return dx, None, None, None, None, dmask, None
 
 

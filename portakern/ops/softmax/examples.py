@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from portakern.kernel import Kernel
-from portakern.ops.softmax import sharing, sweep
+from portakern.ops.softmax import mask_gradient, sharing, sweep
 from portakern.targets import Target
 
 _MULTIPROCESSORS, _MOST_THREADS = 100, 1024
@@ -34,4 +34,5 @@ def default_kernels(target: Target) -> dict[str, Kernel]:
         "bf16 cross-entropy backward": kernel(
             "loss_backward", replace(long, summarises=False), bf16, None, bf16, target=torch.int64
         ),
+        "bf16 broadcast mask's gradient": mask_gradient.kernel(bf16, bf16, fp32),
     }

@@ -27,16 +27,16 @@ def cross_entropy(
         logits: [N, V].
         target: [N], int32 or int64. One that is neither a class nor `ignore_index` gives NaN for its row.
     """
-    if not (isinstance(logits, torch.Tensor) and isinstance(target, torch.Tensor)):
-        checks.tensors_or_arrays({"logits": logits, "target": target})
-        options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
-        return arrays.call_with_tensors(cross_entropy, logits=logits, target=target, **options)
-    _check(logits, target, ignore_index, reduction, label_smoothing)
-    run = _run if registry.is_direct(logits, target) else _op
-    return run(logits, target, operator.index(ignore_index), reduction, float(label_smoothing))[0]
+    if checks.has_arrays(logits, target):
+        return arrays.call_with_tensors(cross_entropy, **locals())
+    options = _parse(ignore_index, reduction, label_smoothing)
+    if registry.is_direct(logits, target):
+        return _run(logits, target, *options)[0]
+    _check(logits, target)
+    return _op(logits, target, *options)[0]
 
 
-def _check(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reduction: str, smoothing: float) -> None:
+def _check(logits: torch.Tensor, target: torch.Tensor) -> None:
     checks.tensor("logits", logits, checks.FLOATS)
     checks.rank("logits", logits, ("N", "V"))
     checks.tensor("target", target, checks.INDICES)
@@ -47,13 +47,16 @@ def _check(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reduct
     checks.length("logits' N", logits.shape[0])
     checks.length("logits' V", logits.shape[1])
     checks.same_device(logits=logits, target=target)
+
+
+def _parse(ignore_index: int, reduction: str, smoothing: float) -> tuple[int, str, float]:
     if not hasattr(ignore_index, "__index__"):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
     if not -(2**63) <= ignore_index < 2**63:
         raise ValueError(f"ignore_index must fit int64, got {ignore_index}")
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-    checks.number("label_smoothing", smoothing, 0, 1)
+    return operator.index(ignore_index), reduction, checks.number("label_smoothing", smoothing, 0, 1)
 
 
 def _run(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reduction: str, smoothing: float) -> Any:
@@ -67,7 +70,7 @@ def _run(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reductio
 
 def _plan(logits: torch.Tensor, target: torch.Tensor, ignored: int, reduction: str, smoothing: float) -> plans.Plan:
     """The plan gives the loss, the count of the rows in it, and each row's statistics."""
-    _check(logits, target, ignored, reduction, smoothing)
+    _check(logits, target)
     site, rows = dispatch.site_of(logits.device), len(logits)
 
     def floats(*shapes: tuple[int, ...]) -> list[torch.Tensor]:

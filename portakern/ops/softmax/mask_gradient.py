@@ -1,0 +1,75 @@
+"""The gradient of a float mask that broadcasts, with no temporary as large as the scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from portakern import dispatch, settings
+from portakern.kernel import Kernel
+from portakern.ops import plans, registry
+from portakern.ops.softmax import sweep
+
+_THREADS, _THREADS_IN_MULTIPROCESSOR = 256, 2048
+_LEAST_TERMS = 16  # in a part
+_LEAST_RANK = 4  # so that one kernel serves scores of up to four dimensions
+
+_plans = plans.Plans()
+
+
+def kernel(element: torch.dtype, upstream: torch.dtype, output: torch.dtype, rank: int = _LEAST_RANK) -> Kernel:
+    return plans.kernel("softmax/mask_gradient", element=element, upstream=upstream, output=output, rank=rank)
+
+
+def _run(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    options = (dim, tuple(shape), dtype)
+    key = (settings.current(), plans.layout_of(y), plans.layout_of(dy), options)
+    return (_plans.get(key) or _plans.add(key, _plan(y, dy, *options)))(y, dy)
+
+
+def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: tuple[int, ...], dtype: torch.dtype) -> plans.Plan:
+    site = dispatch.site_of(y.device)
+    if y.numel() == 0:
+        return lambda y, dy: site.empty(shape, dtype=dtype).zero_()
+
+    sums_shape = tuple(1 if n == dim % y.dim() else size for n, size in enumerate(y.shape))
+    sums = site.empty(sums_shape, dtype=torch.float32)
+    sum_rows = sweep.prepare("row_sums", (y, dy, None), dim, [sums], {})
+
+    entries = math.prod(shape)
+    terms = y.numel() // entries
+    busy_parts = plans.ceil_div(site.device.multiprocessors * _THREADS_IN_MULTIPROCESSOR, entries)
+    terms_in_part = max(plans.ceil_div(terms, busy_parts), _LEAST_TERMS)
+    parts = plans.ceil_div(terms, terms_in_part)
+    written = dtype if parts == 1 else torch.float32
+    views = [_by_entry(tensor, shape) for tensor in (y, dy, sums.expand(y.shape))]
+    gather = kernel(y.dtype, dy.dtype, written, views[0].dim()).prepare(
+        *views, site.empty((parts, entries), dtype=written), terms, terms_in_part,
+        grid=plans.ceil_div(parts * entries, _THREADS),
+    )  # fmt: skip
+
+    def plan(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
+        sums = site.empty(sums_shape, dtype=torch.float32)
+        sum_rows(y, dy, sums)
+        gradient = site.empty(shape if parts == 1 else (parts, *shape), dtype=written)
+        gather(y, dy, sums, gradient)
+        return gradient if parts == 1 else gradient.sum(0).to(dtype)
+
+    return plan
+
+
+def _by_entry(tensor: torch.Tensor, mask_shape: tuple[int, ...]) -> torch.Tensor:
+    """With its dimensions in the order that kernels/softmax/mask_gradient.cpp wants."""
+    tensor = tensor[(None,) * (_LEAST_RANK - tensor.dim())]
+    sizes = (1,) * (tensor.dim() - len(mask_shape)) + mask_shape
+    *repeated, longest = sorted((n for n, size in enumerate(sizes) if size == 1), key=tensor.size)
+    return tensor.permute(*repeated, *(n for n, size in enumerate(sizes) if size != 1), longest)
+
+
+op = registry.register(
+    "softmax_mask_backward(Tensor y, Tensor dy, int dim, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _run,
+    lambda y, dy, dim, shape, dtype: y.new_empty(shape, dtype=dtype),
+)
