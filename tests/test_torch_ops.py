@@ -181,6 +181,19 @@ def test_deterministic_mode_repeats_its_bits_and_changes_no_result(name, device)
     assert_same(results, first[: len(results)])
 
 
+def test_attention_is_deterministic_on_request(device):
+    """With the keys in several tiles, the two ways of summing the queries' gradient differ in their bits."""
+
+    def passes(**options):
+        return both_passes(lambda *qkv: (pk.attention(*qkv, **options),), inputs)
+
+    inputs = [x.float().requires_grad_() for x in CALLS["attention"].inputs(150, device)]
+    expected = passes()
+    with deterministic(False):
+        assert_same(passes(deterministic=True), expected)
+        assert not torch.equal(passes()[1], expected[1])
+
+
 # Products take autocast's dtype, as torch's do. So do no other inputs.
 FACTORS = {name: (0, 1, 2) for name in CALLS if "attention" in name and "merge" not in name} | {"int8_linear": (0,)}
 

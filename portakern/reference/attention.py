@@ -35,6 +35,7 @@ def attention(
     kv_lens: Any = None,
     block_table: Any = None,
     return_lse: bool = False,
+    deterministic: bool = False,
 ) -> Any:
     options = parse(causal, scale, window, softcap, dropout_p)
     seed = draw_seed(q.device) if dropout_p else None

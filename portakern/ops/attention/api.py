@@ -34,6 +34,7 @@ def attention(
     kv_lens: Any = None,
     block_table: Any = None,
     return_lse: bool = False,
+    deterministic: bool = False,
 ) -> Any:
     """softmax(scale q kᵀ) v, without ever storing the scores. docs/attention.md says more of each option.
 
@@ -52,6 +53,7 @@ def attention(
         kv_lens: [B]; only that many keys exist.
         block_table: [B, max_pages]; k and v are then [pages, page_size, Hkv, D].
         return_lse: also return each query's log-sum-exp, fp32 [B, H, Tq].
+        deterministic: the backward pass repeats its bits, as under `torch.use_deterministic_algorithms(True)`.
 
     Returns:
         [B, Tq, H, Dv]. A query that sees no key gives zeros, and a log-sum-exp of -inf.
@@ -64,9 +66,10 @@ def attention(
             attention, q=q, k=k, v=v, causal=causal, scale=scale, window=window, mask=mask, softcap=softcap,
             sinks=sinks, alibi_slopes=alibi_slopes, dropout_p=dropout_p, cu_seqlens_q=cu_seqlens_q,
             cu_seqlens_k=cu_seqlens_k, kv_lens=kv_lens, block_table=block_table, return_lse=return_lse,
+            deterministic=deterministic,
         )  # fmt: skip
 
-    options = parsing.parse(causal, scale, window, softcap, dropout_p)
+    options = parsing.parse(causal, scale, window, softcap, dropout_p, deterministic)
     if sinks is not None or alibi_slopes is not None:
         extras = extras._replace(sinks=_as_float("sinks", sinks), alibi_slopes=_as_float("alibi_slopes", alibi_slopes))
         checks.constant("alibi_slopes", alibi_slopes, "pass the bias as an additive mask to learn it")

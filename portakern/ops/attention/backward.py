@@ -46,7 +46,7 @@ def check(q: torch.Tensor, v: torch.Tensor, extras: Extras) -> None:
 
 def run(saved: Saved, extras: Extras, options: Options, wants_mask: bool) -> list[torch.Tensor | None]:
     """The gradients of q, k, v, the mask and the sinks."""
-    repeatable = torch.are_deterministic_algorithms_enabled()
+    repeatable = options.repeatable or torch.are_deterministic_algorithms_enabled()
     switches = (options, wants_mask, repeatable, allows_tf32(saved.q.dtype))
     key = (settings.current(), switches, *map(plans.layout_of, (*saved, *extras)))
     return (_plans.get(key) or _plans.add(key, _plan(saved, extras, options, wants_mask, repeatable)))(saved, extras)

@@ -33,10 +33,11 @@ class Options(NamedTuple):
     scale: float | None = None
     softcap: float = 0.0
     dropout_p: float = 0.0
+    repeatable: bool = False  # the backward pass, whatever torch's own switch says
 
 
 SCHEMA = ", ".join(f"Tensor? {name}" for name in Extras._fields) + (
-    ", SymInt left, SymInt right, bool top_left, float? scale, float softcap, float dropout_p"
+    ", SymInt left, SymInt right, bool top_left, float? scale, float softcap, float dropout_p, bool repeatable"
 )
 
 
@@ -45,14 +46,14 @@ def split(arguments: tuple[Any, ...]) -> tuple[Extras, Options]:
     return Extras(*arguments[: len(Extras._fields)]), Options(*arguments[len(Extras._fields) :])
 
 
-def parse(causal: Any, scale: Any, window: Any, softcap: Any, dropout_p: Any) -> Options:
+def parse(causal: Any, scale: Any, window: Any, softcap: Any, dropout_p: Any, deterministic: Any = False) -> Options:
     if causal not in (False, True, "bottom_right", "top_left"):
         raise ValueError(f"causal must be False, True, 'bottom_right' or 'top_left', got {causal!r}")
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window(window)
     scale = None if scale is None else checks.number("scale", scale, -math.inf, math.inf)
     softcap = 0.0 if softcap is None else checks.number("softcap", softcap, 0, math.inf)
     dropout_p = checks.number("dropout_p", dropout_p, 0, 1)
-    return Options(left, 0 if causal else right, causal == "top_left", scale, softcap, dropout_p)
+    return Options(left, 0 if causal else right, causal == "top_left", scale, softcap, dropout_p, bool(deterministic))
 
 
 def _integer(value: Any) -> Any:
