@@ -73,7 +73,9 @@ def quantize(w: Any, *, block: int | None = None, rotate: bool = False) -> Int8W
         block: how many elements along K share a scale: 32, 128, or None for the whole row.
         rotate: first spread outliers with an orthonormal Hadamard transform over blocks of 128 along K.
     """
-    w = arrays.to_tensor("w", w) if arrays.is_array(w) else w
+    if arrays.is_array(w):
+        with arrays.stream_of(w):
+            return quantize(arrays.to_tensor("w", w), block=block, rotate=rotate)
     checks.tensor("w", w, checks.FLOATS)
     checks.rank("w", w, ("N", "K"))
     check_block("block", block, optional=True)
