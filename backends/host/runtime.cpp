@@ -3,6 +3,8 @@
 // and a wave runs as far ahead of the others as its barriers let it.
 #include "host/runtime.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -253,6 +255,9 @@ const Services Worker::services = {serve<&Worker::meet>,  serve<&Worker::barrier
 // Mapping a block's stacks costs more than most launches, so workers are kept.
 class WorkerPool {
  public:
+  // A fork must not copy the mutex while another thread holds it.
+  WorkerPool() { pthread_atfork([] { mutex_.lock(); }, [] { mutex_.unlock(); }, [] { mutex_.unlock(); }); }
+
   std::unique_ptr<Worker> take() {
     const std::lock_guard lock(mutex_);
     if (idle_.empty()) return std::make_unique<Worker>();
@@ -267,7 +272,7 @@ class WorkerPool {
   }
 
  private:
-  std::mutex mutex_;
+  static inline std::mutex mutex_;
   std::vector<std::unique_ptr<Worker>> idle_;
 } pool;
 
