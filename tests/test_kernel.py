@@ -118,3 +118,14 @@ def test_a_compile_error_gives_the_users_line():
 def test_the_host_reports_what_would_hang_or_fault_a_gpu(body, message):
     with pytest.raises(pk.DeviceError, match=message):
         pk.Kernel(f'extern "C" __global__ void bad(float* x) {{ {body} }}', "bad")(X, grid=1, block=32)
+
+
+def test_square_root_and_logarithm(device):
+    body = "const int i = threadIdx.x; roots[i] = pk::sqrt(x[i]), logs[i] = pk::log(x[i]);"
+    kernel = pk.Kernel(
+        f'extern "C" __global__ void both(const float* x, float* roots, float* logs) {{ {body} }}', "both"
+    )
+    x = torch.tensor([0, 1, 1.001, 2, 1e-30, 1e30, -1, torch.inf], device=device)
+    roots, logs = torch.empty_like(x), torch.empty_like(x)
+    kernel(x, roots, logs, grid=1, block=len(x))
+    torch.testing.assert_close((roots, logs), (x.sqrt(), x.log()), rtol=4e-7, atol=0, equal_nan=True)

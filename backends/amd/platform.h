@@ -65,6 +65,7 @@ PK_DEVICE void sync_wave() {
 PK_DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
 PK_DEVICE float min(float a, float b) { return __builtin_fminf(a, b); }
 PK_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+PK_DEVICE float sqrt(float x) { return __builtin_sqrtf(x); }
 PK_DEVICE float log2(float x) { return __builtin_log2f(x); }
 PK_DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 PK_DEVICE float reciprocal(float x) { return 1.0f / x; }
@@ -88,3 +89,8 @@ PK_DEVICE uint32 round_to_half2(float low, float high) {
 
 }  // namespace detail
 }  // namespace pk
+
+#if !defined(__HIPCC_RTC__)
+#define __global__ __attribute__((global))
+#include "common/clang_cuda_words.h"
+#endif

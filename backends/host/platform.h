@@ -77,6 +77,7 @@ inline void sync_wave() { host::lane().services->meet(host::lane(), nullptr, nul
 inline float max(float a, float b) { return a > b || b != b ? a : b; }  // a NaN loses, as on the GPUs
 inline float min(float a, float b) { return a < b || b != b ? a : b; }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float sqrt(float x) { return __builtin_sqrtf(x); }
 inline float log2(float x) { return __builtin_log2f(x); }
 inline float exp2(float x) { return x < -126.0f ? 0.0f : __builtin_exp2f(x); }
 inline float reciprocal(float x) { return 1.0f / x; }

@@ -53,6 +53,7 @@ PK_DEVICE void sync_wave() { __syncwarp(); }
 PK_DEVICE float max(float a, float b) { return fmaxf(a, b); }
 PK_DEVICE float min(float a, float b) { return fminf(a, b); }
 PK_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+PK_DEVICE float sqrt(float x) { return sqrtf(x); }
 PK_DEVICE float log2(float x) { return log2f(x); }
 
 PK_DEVICE float exp2(float x) {

@@ -33,6 +33,7 @@ PK_BUILTIN(uint32, sub_group_shuffle(uint32 value, uint32 lane), "_Z17sub_group_
 PK_BUILTIN(float, fmax(float, float), "_Z4fmaxff");
 PK_BUILTIN(float, fmin(float, float), "_Z4fminff");
 PK_BUILTIN(float, fma(float, float, float), "_Z3fmafff");
+PK_BUILTIN(float, sqrt(float), "_Z4sqrtf");
 PK_BUILTIN(float, log2(float), "_Z4log2f");
 PK_BUILTIN(float, exp2(float), "_Z4exp2f");
 PK_BUILTIN(uint32, compare_exchange(volatile uint32*, uint32 expected, uint32 desired), "_Z14atomic_cmpxchgPU3AS4Vjjj");
@@ -65,6 +66,7 @@ template <class T> PK_DEVICE T* dynamic_shared() { return (T*)opencl::shared_mem
 PK_DEVICE float max(float a, float b) { return opencl::fmax(a, b); }
 PK_DEVICE float min(float a, float b) { return opencl::fmin(a, b); }
 PK_DEVICE float fma(float a, float b, float c) { return opencl::fma(a, b, c); }
+PK_DEVICE float sqrt(float x) { return opencl::sqrt(x); }
 PK_DEVICE float log2(float x) { return opencl::log2(x); }
 PK_DEVICE float exp2(float x) { return opencl::exp2(x); }
 PK_DEVICE float reciprocal(float x) { return 1.0f / x; }
@@ -92,4 +94,6 @@ PK_DEVICE void expect_aligned(const void*, int) {}
 }  // namespace pk
 
 #include "opencl/entry.h"
-#include "opencl/cuda_words.h"
+
+#define __global__ __attribute__((device, always_inline))  // pk_entry calls it
+#include "common/clang_cuda_words.h"

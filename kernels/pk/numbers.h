@@ -27,6 +27,7 @@ constexpr float ln_2 = 0.693147180559945309f;
 PK_DEVICE float infinity() { return bit_cast<float>(0x7f800000u); }
 PK_DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000u); }
 PK_DEVICE float abs(float x) { return bit_cast<float>(bit_cast<uint32>(x) & 0x7fffffffu); }
+PK_DEVICE float log(float x) { return log2(x) * ln_2; }
 
 // e^x to about two units in the last place. exp2(x * log2_e) loses one more for each unit of |x|.
 PK_DEVICE float exp(float x) {

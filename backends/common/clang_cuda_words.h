@@ -1,7 +1,7 @@
-// The words that CUDA and HIP share, so that a kernel ported from either also runs on OpenCL.
+// The words that CUDA and HIP share, for a clang without their headers. The platform defines __global__.
 #pragma once
 
-namespace pk::opencl {
+namespace pk::detail {
 
 struct Axes {
   unsigned x, y, z;
@@ -9,18 +9,17 @@ struct Axes {
 
 template <int (*Get)(int)> PK_DEVICE Axes axes() { return {unsigned(Get(0)), unsigned(Get(1)), unsigned(Get(2))}; }
 
-}  // namespace pk::opencl
+}  // namespace pk::detail
 
-#define __global__ __attribute__((device, always_inline))  // pk_entry calls it
 #define __device__ __attribute__((device))
 #define __host__ __attribute__((host))
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ __attribute__((shared))
-#define threadIdx (pk::opencl::axes<pk::thread_index>())
-#define blockIdx (pk::opencl::axes<pk::block_index>())
-#define blockDim (pk::opencl::axes<pk::block_size>())
-#define gridDim (pk::opencl::axes<pk::block_count>())
+#define threadIdx (pk::detail::axes<pk::thread_index>())
+#define blockIdx (pk::detail::axes<pk::block_index>())
+#define blockDim (pk::detail::axes<pk::block_size>())
+#define gridDim (pk::detail::axes<pk::block_count>())
 
 PK_DEVICE void __syncthreads() { pk::sync_block(); }
