@@ -1,7 +1,7 @@
 """GPU kernels written once, for NVIDIA and AMD. Importing this compiles nothing and needs no GPU."""
 
 from portakern import nn, reference
-from portakern.capabilities import probe
+from portakern.capabilities import probe, wave_size
 from portakern.conversion import quantize_model
 from portakern.errors import CompileError, DeviceError, Error, ToolchainError
 from portakern.gguf_files import from_gguf, read_gguf
@@ -39,4 +39,5 @@ __all__ = [
     "rope",
     "scaled_dot_product_attention",
     "softmax",
+    "wave_size",
 ]

@@ -77,6 +77,11 @@ def describe(name: str) -> Capabilities:
     return _capabilities(target, f"any {target.name}", lambda: compilers.offline(target))
 
 
+def wave_size(device: torch.device | str | int) -> int:
+    """The lanes in a wave of a kernel whose tensors are on that device, under the settings in force."""
+    return dispatch.site_of(torch.empty(0, device=device).device).target.wave_size
+
+
 def compiler_identities() -> dict[str, str | None]:
     """Each back end's compiler, which can build for its targets whether or not it has a device."""
     identities: dict[str, str | None] = {}

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-WITH_EXAMPLES = ["README.md", *(f"docs/{name}.md" for name in ("header", "attention", "softmax", "int8", "inverse"))]
+WITH_EXAMPLES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("tutorial", "header", "attention", "softmax", "int8", "inverse")),
+]
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES)

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import test_tutorial
 import torch
 
 import portakern as pk
@@ -88,6 +89,10 @@ def test_atomic_add(on_opencl, dtype, name):
     total = torch.tensor([5, 7], dtype=dtype)
     kernel(f"{name}* total;", f"pk::atomic_add<{name}>(args.total + pk::thread_index() % 2, 3);")(total, grid=(9, 2))
     assert total.tolist() == [5 + 3 * 16 * 18, 7 + 3 * 16 * 18]
+
+
+def test_the_tutorial(on_opencl):
+    assert test_tutorial.run(test_tutorial.TILED, test_tutorial.PORTED)["c"].any()
 
 
 def test_a_kernel_in_cuda_words(on_opencl):

@@ -33,7 +33,8 @@ def command(
 
     device = common.best_device()
     try:
-        ids = AutoTokenizer.from_pretrained(model)(quality.read_text(text), return_tensors="pt").input_ids[0, :tokens]
+        encoded = AutoTokenizer.from_pretrained(model)(quality.read_text(text), return_tensors="pt", verbose=False)
+        ids = encoded.input_ids[0, :tokens]
         if len(ids) < 2:
             raise ValueError(f"{text} must hold at least 2 tokens, got {len(ids)}")
         loaded = AutoModelForCausalLM.from_pretrained(model).float().to(device).eval()
