@@ -48,6 +48,8 @@ def _site(where: torch.device, scope: settings.Scope) -> Site:
     chosen = scope.settings
     if where.type == "cuda":
         device = gpu(where.index)
+    elif where.type == "cpu" and chosen.device is not None:
+        device = chosen.device
     elif where.type == "cpu" and chosen.opencl is not None:
         device = opencl_device(chosen.opencl)
     elif where.type == "cpu" and chosen.simulator is not None:

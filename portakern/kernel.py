@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import operator
 import re
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from portakern import arguments, arrays, compilers, dispatch, manifest, targets
+from portakern import arguments, arrays, compilers, dispatch, locks, manifest, targets
 from portakern.cache import Binary
 from portakern.drivers.base import Function, Geometry
 from portakern.drivers.gpu import Gpu
@@ -54,7 +53,7 @@ class Kernel:
         # The header comes first, so that a define called T or N cannot reach into its templates.
         self._text = f'#include <portakern.h>\n{macros}#line 1 "{name}.cpp"\n{body}\n\n{undo}PK_MANIFEST({name})\n'
         self._loaded: dict[tuple[object, targets.Target], tuple[Function, manifest.Manifest]] = {}
-        self._lock = threading.Lock()
+        self._lock = locks.Lock()
 
     def __call__(
         self,

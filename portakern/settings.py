@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from portakern import targets
+from portakern import cache, targets
+from portakern.drivers.base import Device
 
 LOWERINGS = ("auto", "alias", "mma")
 LEAST_SHARED_LIMIT = 48 * targets.KIB
@@ -28,6 +29,7 @@ class Settings:
     emulate: str = "host"
     opencl: int | None = None  # takes the place of `emulate`
     simulator: Path | None = None  # a checkout of tinygrad, to run `emulate`'s machine code in place of the host
+    device: Device | None = None  # serves CPU tensors in place of all those, to warm the cache
     shuffle_lanes: int = 0
     allocate: Callable[..., torch.Tensor] = torch.empty  # the suite puts guards round the ops' results
 
@@ -87,11 +89,11 @@ def config(
     if shared_limit is not None:
         changes["shared_limit"] = _integer("shared_limit", shared_limit, LEAST_SHARED_LIMIT)
     if emulate is not None:
-        changes.update(emulate=_target("emulate", emulate), opencl=None, simulator=None)
+        changes.update(emulate=_target("emulate", emulate), opencl=None, simulator=None, device=None)
     if opencl is not None:
         if isinstance(opencl, bool):  # True would be the second device, and False the first
             raise TypeError(f"opencl must be a device's number, got {opencl}")
-        changes.update(emulate="host", opencl=_integer("opencl", opencl, 0), simulator=None)
+        changes.update(emulate="host", opencl=_integer("opencl", opencl, 0), simulator=None, device=None)
     if shuffle_lanes is not None:
         changes["shuffle_lanes"] = _integer("shuffle_lanes", shuffle_lanes, 0)
     return override(**changes)
@@ -106,6 +108,7 @@ def _from_environment() -> Scope:
         raise ValueError(f"PORTAKERN_OPENCL must be a device's number, got {opencl!r}")
     if opencl and emulate != "host":
         raise ValueError("PORTAKERN_EMULATE and PORTAKERN_OPENCL both say where CPU tensors run: set one of them")
+    cache.limit_bytes()  # a wrong value is told with the others
     return _scope_for(Settings(lowering=lowering, emulate=emulate, opencl=int(opencl) if opencl else None))
 
 

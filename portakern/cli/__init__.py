@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from portakern.cli import bench, compile, demo, matrix, probe, quality
+from portakern.cli import bench, cache, compile, demo, matrix, probe, quality
 from portakern.cli.common import reporting_errors
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command("compile")(reporting_errors(compile.command))
 app.command("matrix")(reporting_errors(matrix.command))
 app.command("quality")(reporting_errors(quality.command))
 app.command("bench")(reporting_errors(bench.command))
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:

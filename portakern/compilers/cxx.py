@@ -8,11 +8,10 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
-import tempfile
 from pathlib import Path
 
 from portakern.cache import Binary
+from portakern.compilers import fingerprints, programs
 from portakern.compilers.base import Compiler
 from portakern.errors import CompileError, ToolchainError
 from portakern.targets import Target
@@ -26,11 +25,10 @@ class Cxx(Compiler):
 
     def __init__(self, command: list[str], sanitizes: bool = False) -> None:
         self._command, self._sanitizes = command, sanitizes
-        try:
-            version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
-        except (OSError, subprocess.CalledProcessError):
-            raise ToolchainError(f"{shlex.join(command)} does not run, and {_MISSING}") from None
+        if not (version := programs.ask(*command, "--version")):
+            raise ToolchainError(f"{shlex.join(command)} does not run, and {_MISSING}")
         self.identity = f"{version.partition(chr(10))[0]} on {platform.machine()}"
+        self.fingerprint = fingerprints.of_programs(*filter(None, map(shutil.which, command)))  # as in "ccache g++"
 
     def options(self, target: Target) -> list[str]:
         # A sanitized library would end the process as it loads, if the runtime were not there from the start.
@@ -57,21 +55,15 @@ class Cxx(Compiler):
         return {"LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0"}
 
     def _library(self, name: str) -> str | None:
-        done = subprocess.run([*self._command, f"-print-file-name={name}"], capture_output=True, text=True, check=False)
-        path = Path(done.stdout.strip())
+        path = Path(programs.ask(*self._command, f"-print-file-name={name}").strip())
         return str(path.resolve()) if path.is_absolute() and path.is_file() else None
 
     def compile(self, source: str, options: list[str]) -> Binary:
-        with tempfile.TemporaryDirectory(prefix="portakern-") as folder:
-            output = Path(folder) / "kernel.so"
-            command = [self._command[0], *options, "-x", "c++", "-", "-o", str(output)]
-            done = subprocess.run(
-                command, input=source.encode(), capture_output=True, check=False, env=self._environment()
-            )
-            log = done.stderr.decode(errors="replace")
-            if done.returncode:
-                raise CompileError(f"{self.identity} refused the kernel:\n{log}")
-            return Binary(output.read_bytes(), log)
+        command = [self._command[0], *options, programs.SOURCE, "-o", programs.OUTPUT]
+        done = programs.run(command, source, self._environment())
+        if done.status:
+            raise CompileError(f"{self.identity} refused the kernel:\n{done.log}")
+        return Binary(done.output, done.log)
 
     def _environment(self) -> dict[str, str] | None:
         """The compiler is much slower with the sanitizer loaded into it."""

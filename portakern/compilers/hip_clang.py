@@ -6,14 +6,11 @@ import functools
 import os
 import re
 import shutil
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 from portakern import rocm
 from portakern.cache import Binary
-from portakern.compilers import hiprtc
+from portakern.compilers import fingerprints, hiprtc, programs
 from portakern.compilers.base import Compiler
 from portakern.errors import CompileError, ToolchainError
 from portakern.targets import Target
@@ -28,8 +25,9 @@ class HipClang(Compiler):
     def __init__(self, path: str, version: str) -> None:
         self._path = path
         self.identity = f"clang {version} (not hipRTC)"
+        self.fingerprint = fingerprints.of_programs(path)
         self.architectures = frozenset(
-            re.findall(r"gfx\w+", _output(path, "--target=amdgcn", "-nogpulib", "-mcpu=help"))
+            re.findall(r"gfx\w+", programs.ask(path, "--target=amdgcn", "-nogpulib", "-mcpu=help"))
         )
 
     def options(self, target: Target) -> list[str]:
@@ -41,14 +39,10 @@ class HipClang(Compiler):
         return [f"--offload-arch={target.name}", *bare, *hiprtc.OPTIONS]
 
     def compile(self, source: str, options: list[str]) -> Binary:
-        with tempfile.TemporaryDirectory(prefix="portakern-") as folder:
-            output = Path(folder) / "kernel.hsaco"
-            command = [self._path, *options, "-x", "hip", "-", "-o", str(output)]
-            done = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
-            log = done.stderr.decode(errors="replace")
-            if done.returncode:
-                raise CompileError(f"{self.identity} refused the kernel:\n{log}")
-            return Binary(output.read_bytes(), log)
+        done = programs.run([self._path, *options, "-x", "hip", programs.SOURCE, "-o", programs.OUTPUT], source)
+        if done.status:
+            raise CompileError(f"{self.identity} refused the kernel:\n{done.log}")
+        return Binary(done.output, done.log)
 
 
 def llvm_tools(name: str) -> Iterator[str]:
@@ -56,11 +50,6 @@ def llvm_tools(name: str) -> Iterator[str]:
     in_rocm = [str(root / folder / name) for root in rocm.roots() for folder in ("llvm/bin", "lib/llvm/bin")]
     numbered = [f"{name}-{version}" for version in range(_NEWEST, _OLDEST - 1, -1)]
     return filter(None, map(shutil.which, (*in_rocm, *numbered, name)))
-
-
-def _output(*command: str) -> str:
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    return (done.stdout + done.stderr).decode(errors="replace")
 
 
 def _has_linker(clang: str) -> bool:
@@ -71,7 +60,7 @@ def _has_linker(clang: str) -> bool:
 def find() -> HipClang:
     usable = []
     for path in llvm_tools("clang"):
-        version = re.search(r"clang version ((\d+)\S*)", _output(path, "--version"))
+        version = re.search(r"clang version ((\d+)\S*)", programs.ask(path, "--version"))
         if version and int(version[2]) >= _OLDEST and _has_linker(path):
             usable.append((int(version[2]), path, version[1]))
     if not usable:

@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import functools
 import re
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from portakern import cache, rocm
 from portakern.cache import Binary
-from portakern.compilers import hiprtc_worker, rocwmma
+from portakern.compilers import fingerprints, hiprtc_worker, programs, rocwmma
 from portakern.compilers.base import Compiler
 from portakern.errors import CompileError, ToolchainError
 from portakern.targets import Target
@@ -39,8 +37,8 @@ class Hiprtc(Compiler):
 
     def __init__(self, library: Path) -> None:
         self.library, self._comgr = library, rocm.locate(rocm.COMGR, beside=library)
-        files = [f"{path} {path.stat().st_size} {path.stat().st_mtime_ns}" for path in (library, self._comgr)]
-        answer = cache.get_or_build(["versions and architectures", _VERSION_SOURCE, *files], self._ask)
+        self.fingerprint = fingerprints.of_programs(library, self._comgr)
+        answer = cache.get_or_build(["versions and architectures", _VERSION_SOURCE, self.fingerprint], self._ask)
         self.architectures = frozenset(answer.log.split())
         hip, _, clang = answer.image.decode(errors="replace").partition(" ")
         commit = re.search(r"\b[0-9a-f]{40}\b", clang)
@@ -58,30 +56,24 @@ class Hiprtc(Compiler):
         ]
 
     def compile(self, source: str, options: list[str]) -> Binary:
-        done, image = self._run(source, options)
-        log = done.stderr.decode(errors="replace")
-        if done.returncode:
-            what = "refused" if done.returncode == hiprtc_worker.REFUSED else f"crashed (status {done.returncode}) on"
-            raise CompileError(f"{self.identity} {what} the kernel:\n{log}")
-        return Binary(image, log)
+        done = self._run(source, options)
+        if done.status:
+            what = "refused" if done.status == hiprtc_worker.REFUSED else f"crashed (status {done.status}) on"
+            raise CompileError(f"{self.identity} {what} the kernel:\n{done.log}")
+        return Binary(done.output, done.log)
 
     def _ask(self) -> Binary:
         """Its versions as the image, and the architectures that it knows as the log."""
-        done, image = self._run(_VERSION_SOURCE, ["--offload-arch=gfx90a"])
-        versions = image.partition(b"pk_versions ")[2].partition(b"\0")[0]
+        done = self._run(_VERSION_SOURCE, ["--offload-arch=gfx90a"])
+        versions = done.output.partition(b"pk_versions ")[2].partition(b"\0")[0]
         if not versions:
-            reason = " ".join(done.stderr.decode(errors="replace").split()) or f"status {done.returncode}"
+            reason = " ".join(done.log.split()) or f"status {done.status}"
             raise ToolchainError(f"{self.library} does not work ({reason}): reinstall ROCm.")
-        return Binary(versions, done.stdout.decode())
+        return Binary(versions, done.printed)
 
-    def _run(self, source: str, options: list[str]) -> tuple[subprocess.CompletedProcess[bytes], bytes]:
-        with tempfile.TemporaryDirectory(prefix="portakern-") as folder:
-            output = Path(folder) / "kernel.hsaco"
-            worker = [sys.executable, "-S", hiprtc_worker.__file__, str(self._comgr), str(self.library)]
-            done = subprocess.run(
-                [*worker, str(output), *options], input=source.encode(), capture_output=True, check=False
-            )
-            return done, output.read_bytes() if done.returncode == 0 else b""
+    def _run(self, source: str, options: list[str]) -> programs.Done:
+        worker = [sys.executable, "-S", hiprtc_worker.__file__, str(self._comgr), str(self.library)]
+        return programs.run([*worker, programs.SOURCE, programs.OUTPUT, *options], source)
 
 
 @functools.cache

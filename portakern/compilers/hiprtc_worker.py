@@ -1,6 +1,6 @@
 """One call of hipRTC, as a program. It imports only the standard library, so that it starts quickly.
 
-Usage: hiprtc_worker.py COMGR HIPRTC OUTPUT [OPTION]... < SOURCE
+Usage: hiprtc_worker.py COMGR HIPRTC SOURCE OUTPUT [OPTION]...
 The binary goes to OUTPUT, the diagnostics to stderr, and the architectures that comgr knows to stdout.
 """
 
@@ -28,15 +28,16 @@ def _fetch(hiprtc: ctypes.CDLL, program: ctypes.c_void_p, what: str) -> bytes:
     return buffer.raw[: size.value]
 
 
-def main(comgr_path: str, hiprtc_path: str, output: str, *options: str) -> int:
+def main(comgr_path: str, hiprtc_path: str, source: str, output: str, *options: str) -> int:
     try:
         comgr, hiprtc = ctypes.CDLL(comgr_path), ctypes.CDLL(hiprtc_path)  # hipRTC asks for comgr by name alone
     except OSError as error:
         print(error, file=sys.stderr)
         return 1
     print(*sorted(_architectures(comgr)), flush=True)
-    program = ctypes.c_void_p()
-    if hiprtc.hiprtcCreateProgram(ctypes.byref(program), sys.stdin.buffer.read(), b"kernel.cpp", 0, None, None):
+    with open(source, "rb") as text:
+        program, code = ctypes.c_void_p(), text.read()
+    if hiprtc.hiprtcCreateProgram(ctypes.byref(program), code, b"kernel.cpp", 0, None, None):
         print("hiprtcCreateProgram failed", file=sys.stderr)
         return 1
     status = hiprtc.hiprtcCompileProgram(

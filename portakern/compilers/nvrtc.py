@@ -6,13 +6,16 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from portakern import sources
 from portakern.cache import Binary
+from portakern.compilers import fingerprints
 from portakern.compilers.base import Compiler
 from portakern.errors import CompileError, ToolchainError
 from portakern.targets import Target
@@ -30,13 +33,14 @@ class Nvrtc(Compiler):
         self._nvrtc = nvrtc
         _, self.major, self._minor = nvrtc.nvrtcVersion()
         self.identity = f"NVRTC {self.major}.{self._minor}"
+        self.fingerprint = fingerprints.of_programs(*_loaded_libraries())  # patch releases have one version number
 
     def options(self, target: Target) -> list[str]:
         options = [f"-arch={self._architecture(target)}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
         if (self.major, self._minor) >= (12, 9):
             options.append("--no-cache")  # a hit in NVRTC's own cache skips ptxas, whose report is wanted
         if target.matrix == "alias":
-            options += [f"-I{folder}" for folder in _wmma_include_dirs(self.major)]
+            options += _wmma_options(self.major)
         return options
 
     def _architecture(self, target: Target) -> str:
@@ -54,7 +58,8 @@ class Nvrtc(Compiler):
 
     def compile(self, source: str, options: list[str]) -> Binary:
         nvrtc = self._nvrtc
-        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cpp", 0, [], [])
+        # `#include "..."` looks beside the source first. With a bare name, that would be the working folder.
+        _, program = nvrtc.nvrtcCreateProgram(source.encode(), os.fsencode(sources.KERNELS / "kernel.cpp"), 0, [], [])
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [os.fsencode(option) for option in options])
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
@@ -69,7 +74,22 @@ class Nvrtc(Compiler):
             nvrtc.nvrtcDestroyProgram(program)
 
 
+def _loaded_libraries() -> list[str]:
+    with contextlib.suppress(OSError):
+        return sorted(
+            set(re.findall(r"/.*/libnvrtc\.so[.\d]*$", os.fsdecode(Path("/proc/self/maps").read_bytes()), re.M))
+        )
+    return []
+
+
 @functools.cache
+def _wmma_options(major: int) -> list[str]:
+    """The digest is an option so that it becomes part of the cache key."""
+    folders = _wmma_include_dirs(major)
+    digest = fingerprints.of_includes("#include <mma.h>", folders)
+    return [*(f"-I{folder}" for folder in folders), f"-DPK_WMMA_DIGEST=0x{digest[:12]}"]
+
+
 def _wmma_include_dirs(major: int) -> list[Path]:
     """<mma.h> is spread over up to three wheels, or lies in a toolkit."""
     in_wheels = ("cuda_runtime", "cuda_nvcc") if major == 12 else (f"cu{major}",)

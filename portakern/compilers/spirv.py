@@ -8,11 +8,10 @@ import os
 import re
 import shutil
 import struct
-import subprocess
 from pathlib import Path
 
 from portakern.cache import Binary
-from portakern.compilers import pauses
+from portakern.compilers import fingerprints, pauses, programs
 from portakern.compilers.base import Compiler
 from portakern.errors import CompileError, ToolchainError
 from portakern.targets import Target
@@ -38,14 +37,12 @@ class Spirv(Compiler):
     def __init__(self, clang: str, sub_groups: bool) -> None:
         self._clang, self._sub_groups = clang, sub_groups
         self._opt = shutil.which("opt", path=Path(clang).resolve().parent) or ""
-        try:
-            version = subprocess.run([clang, "--version"], capture_output=True, text=True, check=True).stdout
-        except (OSError, subprocess.CalledProcessError):
-            raise ToolchainError(_MISSING) from None
+        version = programs.ask(clang, "--version")
         major = re.search(r"clang version (\d+)", version)
         if not major or int(major[1]) < _OLDEST or not self._opt:
             raise ToolchainError(_MISSING)
         self.identity = version.partition("\n")[0]
+        self.fingerprint = fingerprints.of_programs(clang, self._opt)
 
     def options(self, target: Target) -> list[str]:
         return [
@@ -75,13 +72,12 @@ class Spirv(Compiler):
         return self._run(command, module).decode()
 
     def _run(self, command: list[str], text: str) -> bytes:
-        done = subprocess.run([*command, "-", "-o", "-"], input=text.encode(), capture_output=True, check=False)
-        log = done.stderr.decode(errors="replace")
-        if too_large := _TOO_LARGE.search(log):
+        done = programs.run([*command, programs.SOURCE, "-o", programs.OUTPUT], text)
+        if too_large := _TOO_LARGE.search(done.log):
             raise NotImplementedError(f"{too_large[1]} needs more local memory than this OpenCL device has")
-        if done.returncode:
-            raise CompileError(f"{self.identity} refused the kernel:\n{log}")
-        return done.stdout
+        if done.status:
+            raise CompileError(f"{self.identity} refused the kernel:\n{done.log}")
+        return done.output
 
 
 @functools.cache

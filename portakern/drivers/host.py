@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import ctypes
 import functools
-import hashlib
 import platform
 import struct
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from portakern import compilers, sources, targets
+from portakern.drivers import shared_objects
 from portakern.drivers.base import Device, Function, Geometry, MapLayout
-from portakern.errors import DeviceError, ToolchainError
+from portakern.errors import DeviceError
 from portakern.manifest import Manifest
 
 _GRID = struct.Struct("3i3i4iI")  # pk::host::Grid
@@ -25,25 +22,11 @@ _TENSOR_MAP = struct.Struct("Q5q5q3i")  # pk::isa::TensorMapModel
 _MOST_WORKERS = 16  # each maps a stack for every lane of a block, and a process may have only so many mappings
 
 
-def _open_library(image: bytes) -> ctypes.CDLL:
-    # The loader knows a library by its path, so the name must never come round again for other contents.
-    prefix = f"portakern-{hashlib.sha256(image).hexdigest()[:16]}-"
-    with contextlib.ExitStack() as cleanup:
-        file = cleanup.enter_context(tempfile.NamedTemporaryFile(prefix=prefix, suffix=".so"))
-        file.write(image)
-        file.flush()
-        if b"__asan_init" in image:  # the sanitizer's report takes its line numbers from the file
-            atexit.register(cleanup.pop_all().close)
-        try:
-            return ctypes.CDLL(file.name)
-        except OSError as error:
-            raise ToolchainError(f"A host kernel would not load ({error}); TMPDIR must allow execution.") from None
-
-
 @functools.cache
-def _runtime() -> Any:
+def runtime() -> Any:
+    """What runs a grid. It is compiled on first use, as a kernel is."""
     source = (sources.BACKENDS / "host" / "runtime.cpp").read_text(encoding="utf-8")
-    launch = _open_library(compilers.native(targets.HOST).build(source, targets.HOST).image).pk_launch
+    launch = shared_objects.load(compilers.native(targets.HOST).build(source, targets.HOST).image).pk_launch
     launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int]
     return launch
 
@@ -74,13 +57,13 @@ class HostDevice(Device):
 class HostFunction(Function):
     def __init__(self, device: HostDevice, image: bytes, name: str) -> None:
         self._device, self._name = device, name
-        library = _open_library(image)
+        library = shared_objects.load(image)
         self._entry = ctypes.addressof(ctypes.c_char.in_dll(library, "pk_host_entry"))
         clustered = hasattr(library, "pk_cluster_blocks")
         self._cluster = ctypes.c_int.in_dll(library, "pk_cluster_blocks").value if clustered else 1
 
     def launcher(self, geometry: Geometry) -> Callable[[int], None]:
-        device, run = self._device, _runtime()
+        device, run = self._device, runtime()
         fixed = (*geometry.grid, *geometry.block, device.target.wave_size, geometry.shared_bytes)
         blocks = geometry.grid[0] * geometry.grid[1] * geometry.grid[2]
         if self._cluster > 1 and (blocks % self._cluster or blocks != geometry.grid[0]):
