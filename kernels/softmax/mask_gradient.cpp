@@ -15,7 +15,7 @@ struct Args {
 
 constexpr int last = RANK - 1, run = 16;  // terms are summed a run at a time, so that rounding errors grow slowly
 
-PK_KERNEL(softmax_mask_gradient, Args, pk::NoShared, 256, 1) {
+PK_KERNEL(softmax_mask_gradient, Args, pk::NoShared, 256, 4) {
   const pk::int64 thread = pk::int64(pk::block_index()) * pk::block_size() + pk::thread_index();
   const pk::int64 entries = args.parts.size[1], entry = thread % entries, part = thread / entries;
   if (part >= args.parts.size[0]) return;
@@ -24,21 +24,20 @@ PK_KERNEL(softmax_mask_gradient, Args, pk::NoShared, 256, 1) {
   float total = 0.0f;
   for (pk::int64 term = part * args.terms_in_part; term < end;) {
     const pk::int64 line = term / length * entries + entry, first = term % length;
-    const pk::int64 stop = pk::min(length, first + end - term);
-    const ELEMENT* y = args.y.at_flat<last>(line);
-    const UPSTREAM* dy = args.dy.at_flat<last>(line);
-    const float* row_sums = args.row_sums.at_flat<last>(line);
-    for (pk::int64 start = first; start < stop; start += run) {
+    const ELEMENT* y = args.y.at_flat<last>(line) + first * args.y.stride[last];
+    const UPSTREAM* dy = args.dy.at_flat<last>(line) + first * args.dy.stride[last];
+    const float* row_sum = args.row_sums.at_flat<last>(line) + first * args.row_sums.stride[last];
+    const pk::int64 stop = pk::min(end, term + length - first);
+    while (term < stop) {
+      const int count = pk::min<pk::int64>(run, stop - term);
       float sum = 0.0f;
-      PK_UNROLL for (int i = 0; i < run; ++i) {
-        const pk::int64 n = pk::min(start + i, stop - 1);
-        const float weight = float(y[n * args.y.stride[last]]);
-        const float gap = float(dy[n * args.dy.stride[last]]) - row_sums[n * args.row_sums.stride[last]];
-        if (start + i < stop && weight != 0.0f) sum = pk::fma(weight, gap, sum);  // a hidden entry takes no part
+      for (int i = 0; i < count; ++i) {
+        const float weight = float(*y), gap = float(*dy) - *row_sum;
+        sum = weight == 0.0f ? sum : pk::fma(weight, gap, sum);  // a hidden entry takes no part
+        y += args.y.stride[last], dy += args.dy.stride[last], row_sum += args.row_sums.stride[last];
       }
-      total += sum;
+      total += sum, term += count;
     }
-    term += stop - first;
   }
   *args.parts.at(part, entry) = pk::convert<OUTPUT>(total);
 }

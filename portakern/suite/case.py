@@ -53,11 +53,18 @@ class Trial:
     def integers(self, *shape: int, low: int = -128, high: int = 127, dtype: torch.dtype = torch.int8) -> torch.Tensor:
         return self.tensor(torch.randint(low, high + 1, shape, generator=self._generator), dtype)
 
+    def upstream(self, result: torch.Tensor) -> torch.Tensor:
+        """A gradient for it."""
+        return self.normal(*result.shape, dtype=result.dtype)
+
     def within(self, share: float, what: str = "the error") -> None:
         """Records a share of the allowed error."""
         self.worst = max(self.worst, share)
         if not share <= 1:
             raise Mismatch(f"{what} is {share:.3g} times what is allowed")
+
+    def judge(self, what: str, ours: torch.Tensor, truth: torch.Tensor, baseline: torch.Tensor, factor: float) -> None:
+        self.within(accuracy.error_share(ours, truth, baseline, factor), what)
 
     def compare(self, op: Callable[..., Any], *args: Any, factor: float = 2, **options: Any) -> Any:
         """Holds the op to the accuracy rule, checks that its inputs survive, and returns its result."""
@@ -67,8 +74,8 @@ class Trial:
         for value, copy in before:
             accuracy.require_equal(value, copy)
         results = (ours, self._seeded(twin, *widened((args, options))), self._seeded(twin, args, options))
-        for result, exact, baseline in zip(*map(_as_tuple, results), strict=True):
-            self.within(accuracy.error_share(result, exact, baseline, factor))
+        for n, (result, exact, baseline) in enumerate(zip(*map(_as_tuple, results), strict=True)):
+            self.judge(f"result {n}'s error" if n else "the error", result, exact, baseline, factor)
             self.largest_error = max(self.largest_error, accuracy.largest_error(result, exact))
         return ours
 
@@ -77,7 +84,7 @@ class Trial:
     ) -> tuple[torch.Tensor, ...]:
         """The same for the gradients of the float tensors in `args` and of the options in `wrt`, which it returns."""
         twin = getattr(reference, op.__name__)
-        upstream = [self.normal(*x.shape, dtype=x.dtype) for x in _as_tuple(self.compare(op, *args, **options))]
+        upstream = [self.upstream(x) for x in _as_tuple(self.compare(op, *args, **options))]
 
         def gradients(function: Callable[..., Any], args: Any, options: Any, upstream: Any) -> tuple[torch.Tensor, ...]:
             args, learnt = tree_map(_as_leaf, (args, {name: options[name] for name in wrt}))
@@ -87,8 +94,8 @@ class Trial:
 
         given = (args, options, upstream)
         ours, truth, baseline = gradients(op, *given), gradients(twin, *widened(given)), gradients(twin, *given)
-        for n, results in enumerate(zip(ours, truth, baseline, strict=True)):
-            self.within(accuracy.error_share(*results, factor), f"gradient {n}'s error")
+        for n, (result, exact, usual) in enumerate(zip(ours, truth, baseline, strict=True)):
+            self.judge(f"gradient {n}'s error", result, exact, usual, factor)
         return ours
 
     def _seeded(self, function: Callable[..., Any], args: Any, options: Any) -> Any:
