@@ -6,6 +6,7 @@ They work in their inputs' dtype. Given float64 they are the truth, and given th
 from portakern.reference.attention import attention, merge_attention, scaled_dot_product_attention
 from portakern.reference.int8 import int8_linear, int8_matmul, quantize
 from portakern.reference.inverse import chunked_inverse
+from portakern.reference.kvcache import flash_attn_with_kvcache
 from portakern.reference.rope import rope
 from portakern.reference.softmax import cross_entropy, log_softmax, softmax
 
@@ -13,6 +14,7 @@ __all__ = [
     "attention",
     "chunked_inverse",
     "cross_entropy",
+    "flash_attn_with_kvcache",
     "int8_linear",
     "int8_matmul",
     "log_softmax",

@@ -1,0 +1,52 @@
+// Writes new keys and values into a cache, and rotates the keys on the way. A block takes one token.
+//
+// Parameters: ELEMENT, ANGLE; LENGTH and PAGE, the index tensors' types; INTERLEAVED.
+#include <portakern.h>
+
+constexpr int threads = 256;
+
+struct Args {
+  pk::Tensor<ELEMENT, 4> k_cache, v_cache;  // [pages, page size, Hkv, D]; a dense cache has a page for each sequence
+  pk::Tensor<const ELEMENT, 4> k, v;        // [B, T, Hkv, D]
+  pk::Tensor<const LENGTH, 1> lengths;      // [B]: where each sequence's first new token goes
+  pk::Tensor<const PAGE, 2> pages;          // [B, most pages]; without it, sequence b has page b alone
+  pk::Tensor<const ANGLE, 2> cos, sin;      // [P, R / 2]; optional
+};
+
+// One feature of a rotated key, rounded as rope.cpp rounds it.
+PK_DEVICE float rotated(const Args& args, const ELEMENT* head, int feature, pk::int64 position) {
+  const int pairs = args.cos.size[1], step = INTERLEAVED ? 1 : pairs;
+  const bool is_second = INTERLEAVED ? feature % 2 != 0 : feature >= pairs;
+  const int pair = INTERLEAVED ? feature / 2 : feature - is_second * pairs;
+  if (position >= args.cos.size[0]) return pk::not_a_number();
+  const float own = float(head[feature * args.k.stride[3]]);
+  const float other = float(head[(is_second ? feature - step : feature + step) * args.k.stride[3]]);
+  const float cos = float(*args.cos.at(position, pair)), sin = float(*args.sin.at(position, pair));
+  return pk::fma(own, cos, (is_second ? other : -other) * sin);
+}
+
+PK_KERNEL(cache_append, Args, pk::NoShared, threads, 1) {
+  const pk::uint32 tokens = args.k.size[1], heads = args.k.size[2];
+  const int batch = pk::block_index() / tokens, token = pk::block_index() % tokens;
+
+  // No index was checked, so a token that has no place in the cache is dropped.
+  const bool is_paged = args.pages.size[0] != 0;
+  const pk::int64 page_size = args.k_cache.size[1], capacity = page_size * (is_paged ? args.pages.size[1] : 1);
+  const pk::int64 length = *args.lengths.at(batch);
+  if (length < -token || length >= capacity - token) return;
+  const pk::int64 position = length + token, row = position % page_size;
+  const pk::int64 page = is_paged ? pk::int64(*args.pages.at(batch, position / page_size)) : batch;
+  if (page < 0 || page >= args.k_cache.size[0]) return;
+
+  const pk::uint32 key_size = args.k.size[3], value_size = args.v.size[3], turning = 2 * args.cos.size[1];
+  for (pk::uint32 item = pk::thread_index(); item < heads * key_size; item += threads) {
+    const pk::uint32 head = item / key_size, feature = item % key_size;
+    *args.k_cache.at(page, row, head, feature) =
+        feature < turning ? ELEMENT(rotated(args, args.k.at(batch, token, head), feature, position))
+                          : *args.k.at(batch, token, head, feature);
+  }
+  for (pk::uint32 item = pk::thread_index(); item < heads * value_size; item += threads) {
+    const pk::uint32 head = item / value_size, feature = item % value_size;
+    *args.v_cache.at(page, row, head, feature) = *args.v.at(batch, token, head, feature);
+  }
+}

@@ -1,0 +1,68 @@
+"""Attention over a cache that is first appended to, in plain PyTorch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from portakern import arrays
+from portakern.flash_attn.options import scoring
+from portakern.reference.attention import attention
+from portakern.reference.rope import rope
+
+
+@arrays.accepted
+def flash_attn_with_kvcache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    k: Any = None,
+    v: Any = None,
+    rotary_cos: Any = None,
+    rotary_sin: Any = None,
+    cache_seqlens: Any = None,
+    cache_batch_idx: Any = None,
+    cache_leftpad: Any = None,
+    block_table: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Any = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    options = scoring(softmax_scale, causal, window_size, softcap, None)
+    (batch, queries, heads, _), page_size = q.shape, k_cache.shape[1]
+    rows = torch.arange(batch, device=q.device) if cache_batch_idx is None else cache_batch_idx
+    table = rows[:, None] if block_table is None else block_table
+    ends = (
+        torch.as_tensor(page_size * table.shape[1] if cache_seqlens is None else cache_seqlens).expand(batch).tolist()
+    )
+
+    def places(n: int, begin: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
+        positions = torch.arange(begin, end, device=q.device)
+        return table[n, positions // page_size].long(), positions % page_size
+
+    def rotated(x: torch.Tensor, first: int, step: int) -> torch.Tensor:
+        if rotary_cos is None:
+            return x
+        positions = first + step * torch.arange(x.shape[1], device=q.device)
+        return rope(x, rotary_cos, rotary_sin, positions=positions, interleaved=rotary_interleaved)
+
+    out = q.new_empty((batch, queries, heads, v_cache.shape[3]))
+    lse = q.new_empty((batch, heads, queries), dtype=torch.promote_types(q.dtype, torch.float32))
+    for n, end in enumerate(ends):
+        own_q = rotated(q[n, None], end, int(causal or options["window"] != (-1, -1)))
+        if k is not None:
+            new = places(n, end, end + k.shape[1])
+            k_cache[new], v_cache[new] = rotated(k[n, None], end, 1)[0], v[n]
+            end += k.shape[1]
+        used = places(n, 0 if cache_leftpad is None else int(cache_leftpad[n]), end)
+        options["alibi_slopes"] = None if alibi_slopes is None else alibi_slopes.expand(batch, -1)[n]
+        out[n, None], lse[n, None] = attention(
+            own_q, k_cache[used][None], v_cache[used][None], **options, return_lse=True
+        )
+    return (out, lse) if return_softmax_lse else out
