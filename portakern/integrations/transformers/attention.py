@@ -1,0 +1,123 @@
+"""The attention function. Transformers calls it in every layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from portakern.integrations.transformers.visibility import Visibility
+from portakern.ops.attention import attention
+
+# Models pass on every keyword of their forward pass, so an unknown one means nothing. These would change the result.
+_UNSUPPORTED = {
+    "output_attentions": "the attention weights are never stored",
+    "head_mask": "heads cannot be masked",
+    "sinks": "sinks are one for each head, as `s_aux`",
+    "indices": "sparse attention over chosen keys is not implemented",
+    "block_indices": "sparse attention over chosen blocks is not implemented",
+    "block_table": "continuous batching is not implemented",
+    "read_index": "continuous batching is not implemented",
+}
+
+
+def attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Visibility | torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    position_bias: torch.Tensor | None = None,
+    cu_seq_lens_q: torch.Tensor | None = None,
+    cu_seq_lens_k: torch.Tensor | None = None,
+    deterministic: bool | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """From [B, H, T, D] to [B, T, H, D]. A mask, where there is one, overrules `is_causal` and `sliding_window`."""
+    for name, why in _UNSUPPORTED.items():
+        if others.get(name) is not None and others[name] is not False:
+            raise NotImplementedError(f"attn_implementation='portakern' cannot take {name}: {why}. Use 'eager'")
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    if q.shape[0] != k.shape[0] and q.shape[0] == 1:  # learnt queries
+        q = q.expand(k.shape[0], -1, -1, -1)
+    if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together: give both or neither")
+
+    offsets, mask, key_counts = (cu_seq_lens_q, cu_seq_lens_k), None, None
+    causal: bool | str = False
+    if isinstance(attention_mask, Visibility):
+        seen = attention_mask
+        if (q.shape[1], k.shape[1]) != seen.shape[2:]:
+            raise NotImplementedError(
+                f"the mask is for {seen.shape[2]} queries and {seen.shape[3]} keys, but this layer has {q.shape[1]} "
+                f"and {k.shape[1]}: load this model with attn_implementation='sdpa' or 'eager'"
+            )
+        if seen.used_keys != k.shape[1]:
+            k, v = k[:, : seen.used_keys], v[:, : seen.used_keys]
+        causal, window, mask, key_counts = (
+            seen.causal,
+            seen.window,
+            _beside(q, seen.padding),
+            _beside(q, seen.key_counts),
+        )
+        if cu_seq_lens_q is None:
+            offsets = (seen.offsets, seen.offsets)
+    elif attention_mask is None:
+        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        window = (sliding_window - 1, sliding_window - 1) if isinstance(sliding_window, int) else sliding_window
+        if causal and cu_seq_lens_q is None and q.shape[1] > 1:
+            causal = "top_left"  # as in SDPA; more keys than queries are then an empty static cache's free places
+    else:
+        window, mask = None, _given_mask(attention_mask, k.shape[1])
+
+    if position_bias is not None:
+        mask = _with_bias(mask, position_bias[..., : k.shape[1]])
+    options: dict[str, Any] = {"causal": causal, "window": window, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+    options.update(dropout_p=dropout, deterministic=bool(deterministic))
+    if offsets[0] is None:
+        return attention(q, k, v, mask=mask, kv_lens=key_counts, **options), None
+
+    query_offsets, key_offsets = (_beside(q, x) for x in offsets)
+    if key_counts is not None:
+        raise NotImplementedError("cu_seq_lens_q cannot go with a static cache that is in use")
+    if mask is not None:  # which pk.attention takes only with dense batches
+        apart = (
+            _sequence_numbers(query_offsets, q)[:, None, :, None] != _sequence_numbers(key_offsets, k)[:, None, None]
+        )
+        mask = mask & ~apart if mask.dtype == torch.bool else mask.masked_fill(apart, -torch.inf)
+        return attention(q, k, v, mask=mask, **options), None
+    rows = (x.flatten(0, 1) for x in (q, k, v))
+    out = attention(*rows, cu_seqlens_q=query_offsets, cu_seqlens_k=key_offsets, **options)
+    return out.unflatten(0, q.shape[:2]), None
+
+
+def _beside(q: torch.Tensor, tensor: torch.Tensor | None) -> Any:
+    """A model's layers may be spread over devices."""
+    return None if tensor is None else tensor.to(q.device)
+
+
+def _given_mask(mask: Any, keys: int) -> torch.Tensor:
+    if not isinstance(mask, torch.Tensor) or mask.dim() != 4:
+        found = f"shape {list(mask.shape)}" if isinstance(mask, torch.Tensor) else type(mask).__name__
+        raise NotImplementedError(
+            f"attention_mask must be a tensor that broadcasts to [B, H, Tq, Tk], or come from Transformers' "
+            f"mask functions; got {found}"
+        )
+    return mask[..., :keys] if mask.shape[-1] > keys else mask
+
+
+def _with_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
+    if mask is None:
+        return bias
+    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _sequence_numbers(offsets: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    tokens = torch.arange(x.shape[0] * x.shape[1], dtype=offsets.dtype, device=x.device)
+    return torch.searchsorted(offsets, tokens, right=True).view(x.shape[:2])

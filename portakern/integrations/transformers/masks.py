@@ -1,0 +1,82 @@
+"""The mask builder. Transformers calls it once for each kind of layer in a forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from portakern.integrations.transformers import patterns
+from portakern.integrations.transformers.visibility import Visibility
+
+
+def build(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: Any = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Any = None,
+    device: Any = "cpu",
+    **hints: Any,
+) -> Visibility | torch.Tensor | None:
+    """Query i has position q_offset + i, and key j has kv_offset + j. A static cache's q_offset is a tensor."""
+    if isinstance(attention_mask, Visibility):  # `generate` built it ahead of the forward pass
+        return attention_mask
+
+    def in_full(builder: Callable[..., Any] = masking_utils.sdpa_mask) -> Any:
+        return builder(
+            batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset,
+            mask_function=mask_function, attention_mask=attention_mask, device=device, **hints,
+        )  # fmt: skip
+
+    is_static = isinstance(q_offset, torch.Tensor)
+    if hints.get("use_vmap") or (q_length == 1 and not is_static):  # the model's own overlay, or a single row
+        return in_full()
+    pattern = patterns.recognise(mask_function, hints.get("local_size"), kv_offset + kv_length, device)
+    if pattern is None:
+        return in_full()
+
+    shape = (batch_size, 1, q_length, kv_length)
+    if pattern.packed:
+        if q_length != kv_length or attention_mask is not None:
+            return in_full()
+        offsets = _sequence_offsets(mask_function, batch_size, q_length, device)
+        return Visibility(shape, pattern.causal, pattern.window, kv_length, offsets=offsets)
+    if q_length > 1 and not hints.get(
+        "allow_is_causal_skip" if pattern.causal else "allow_is_bidirectional_skip", True
+    ):
+        return in_full(masking_utils.eager_mask)  # the model asks for a tensor, to compute with
+
+    # pk.attention puts the last query at the last key.
+    used_keys, key_counts, through_last_query = kv_length, None, q_offset + q_length - kv_offset
+    if pattern.causal and is_static:
+        key_counts = through_last_query.repeat(batch_size)
+    elif pattern.causal and 0 <= through_last_query <= kv_length:
+        used_keys = through_last_query
+    elif pattern.causal or (pattern.window is not None and (is_static or through_last_query != kv_length)):
+        return in_full()
+    padding = _padding(attention_mask, kv_offset, used_keys)
+    return Visibility(shape, pattern.causal, pattern.window, used_keys, key_counts, padding)
+
+
+def _padding(attention_mask: torch.Tensor | None, first: int, count: int) -> torch.Tensor | None:
+    if attention_mask is None:
+        return None
+    keys = masking_utils.prepare_padding_mask(attention_mask, count, first)[:, None, None, first : first + count]
+    # Tokenizers give a mask even where nothing is padded. One look at it spares every layer the masked kernel.
+    return None if not is_tracing(keys) and keys.all() else keys.bool()
+
+
+def _sequence_offsets(function: Callable[..., Any], batch: int, tokens: int, device: Any) -> torch.Tensor:
+    """A sequence starts at each token that does not see the one before it. Counting them waits for the device."""
+    rows, later = torch.arange(batch, device=device)[:, None], torch.arange(1, tokens, device=device)[None]
+    continues = function(rows, rows.new_zeros(1, 1), later, later - 1).expand(batch, -1)
+    starts = torch.nn.functional.pad(~continues, (1, 0), value=True).flatten()
+    offsets = torch.nn.functional.pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
+    torch._check(offsets.shape[0] >= 2)  # for torch.compile, which cannot know
+    return offsets

@@ -1,0 +1,284 @@
+"""Models with attn_implementation="portakern" against the same models with eager attention, in fp32."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import portakern as pk
+
+transformers = pytest.importorskip("transformers")
+
+PRETRAINED = {
+    "gpt2": "openai-community/gpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "bert": "google-bert/bert-base-uncased",
+}
+# Large weights give large scores, so that a cap, a sink or a key too many shows in the logits.
+SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "initializer_range": 0.2}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "pad_token_id": 0, "eos_token_id": 1}
+RANDOM = {
+    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 16},
+    "mistral": {"sliding_window": 4},
+    "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "llama": {},
+}
+DECODERS = ["gpt2", "smollm2", "gemma2", "mistral", "gpt_oss"]
+TEXTS = ["The capital of France is the city of", "Once upon a"]
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    pk.integrations.transformers.register()
+
+
+def random_model(kind, auto=transformers.AutoModelForCausalLM, **settings):
+    torch.manual_seed(0)
+    return auto.from_config(transformers.AutoConfig.for_model(kind, **settings), attn_implementation="portakern").eval()
+
+
+@functools.lru_cache(1)
+def pretrained(name):
+    auto = transformers.AutoModelForMaskedLM if name == "bert" else transformers.AutoModelForCausalLM
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED[name])
+        model = auto.from_pretrained(PRETRAINED[name], attn_implementation="portakern", dtype=torch.float32)
+    except OSError as error:
+        pytest.skip(f"{PRETRAINED[name]} could not be downloaded: {error}")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return model, tokenizer(
+        TEXTS, padding=True, padding_side="right" if name == "bert" else "left", return_tensors="pt"
+    )
+
+
+def load(name, device):
+    """A model, and a padded batch for it."""
+    if name in PRETRAINED:
+        model, batch = pretrained(name)
+    else:
+        model = random_model(name, **SIZES, **HEADS, **RANDOM[name])
+        batch = {
+            "input_ids": torch.randint(2, 64, (2, 9)),
+            "attention_mask": torch.tensor([[1] * 9, [0] * 6 + [1] * 3]),
+        }
+    return model.to(device), {name: batch[name].to(device) for name in ("input_ids", "attention_mask")}
+
+
+@contextlib.contextmanager
+def eager(model):
+    parts = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
+    try:
+        for part in parts:
+            part.set_attn_implementation("eager")
+        yield
+    finally:
+        for part in parts:
+            part.set_attn_implementation("portakern")
+
+
+class Watch(TorchDispatchMode):
+    """Counts our attention calls, and notes the shape of every tensor made."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.shapes = 0, set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls += func is torch.ops.portakern.attention.default
+        result = func(*args, **(kwargs or {}))
+        self.shapes |= {tuple(x.shape) for x in tree_leaves(result) if isinstance(x, torch.Tensor)}
+        return result
+
+
+def require_close(ours, expected, floor=0.0):
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4 * max(expected.abs().max().item(), floor))
+
+
+def logits_and_gradients(model, real=..., forward=None, **inputs):
+    logits = (model if forward is None else forward)(**inputs).logits[real].flatten(0, -2)
+    loss = torch.nn.functional.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+    return logits.detach(), torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+
+def require_eagers_results(model, real=..., forward=None, **inputs):
+    logits, gradients = logits_and_gradients(model, real, forward, **inputs)
+    with eager(model):
+        expected_logits, expected_gradients = logits_and_gradients(model, real, **inputs)
+    require_close(logits, expected_logits)
+    largest = max(gradient.abs().max().item() for gradient in expected_gradients)
+    for gradient, expected in zip(gradients, expected_gradients, strict=True):
+        require_close(gradient, expected, floor=largest / 100)  # a key bias's true gradient is zero
+
+
+def generated(model, batch, **options):
+    result = model.generate(
+        **batch, max_new_tokens=3, min_new_tokens=3, do_sample=False, pad_token_id=0, output_logits=True,
+        return_dict_in_generate=True, **options,
+    )  # fmt: skip
+    return result.sequences, torch.stack(result.logits)
+
+
+def require_eagers_generation(model, batch, **options):
+    tokens, logits = generated(model, batch, **options)
+    with eager(model):
+        expected_tokens, expected_logits = generated(model, batch, **{**options, "disable_compile": True})
+    assert torch.equal(tokens, expected_tokens)
+    require_close(logits, expected_logits)
+
+
+@pytest.mark.parametrize("name", [*DECODERS, "bert"])
+def test_a_padded_batch_matches_eager(device, name):
+    model, batch = load(name, device)
+    require_eagers_results(model, batch["attention_mask"].bool(), **batch)
+    for cache in ("dynamic", "static") if name in DECODERS else ():
+        require_eagers_generation(model, batch, cache_implementation=cache, disable_compile=True)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_prompt_in_pieces(device, name, cache):
+    model, batch = load(name, device)
+    require_eagers_generation(model, batch, cache_implementation=cache, prefill_chunk_size=3, disable_compile=True)
+
+
+def packed_batch(device, *rows):
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows]).to(device)
+    return {"input_ids": torch.randint_like(positions, 64), "position_ids": positions, "use_cache": False}
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_packed_batch_matches_eager(device, name):
+    require_eagers_results(load(name, device)[0], **packed_batch(device, [7, 1, 3], [2, 9]))
+
+
+def test_the_flattening_collators_offsets(device):
+    """With a cache, Transformers does not look for sequences in the positions, so only the offsets part them."""
+    model, _ = load("mistral", device)
+    sequences = [[5, 9, 3, 7, 8, 2, 4], [6, 2, 11]]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": ids} for ids in sequences])
+    batch = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in batch.items()}
+    with eager(model):
+        apart = torch.cat([model(torch.tensor([ids], device=device)).logits for ids in sequences], 1)
+    require_close(model(**batch, use_cache=True).logits, apart)
+
+
+@pytest.mark.parametrize("kind", ["padded", "packed", "static cache"])
+def test_nothing_of_size_t_by_t_is_made(device, kind):
+    model, _ = load("mistral" if kind == "packed" else "llama", device)
+    inputs = packed_batch(device, [30, 7], [37])
+    if kind != "packed":
+        inputs = {"input_ids": inputs["input_ids"], "attention_mask": inputs["position_ids"].flip(0).cummax(1)[0] > 2}
+
+    def watched():
+        with torch.no_grad(), Watch() as watch:
+            if kind == "static cache":
+                generated(model, inputs, cache_implementation="static", disable_compile=True)
+            else:
+                model(**inputs)
+        return watch.calls > 0, any(shape[-2:] in [(37, keys) for keys in range(37, 41)] for shape in watch.shapes)
+
+    assert watched() == (True, False)
+    with eager(model):
+        assert watched() == (False, True)
+
+
+def test_cross_attention_with_a_position_bias(device):
+    settings = {"vocab_size": 64, "d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    model = random_model("t5", transformers.AutoModelForSeq2SeqLM, **settings, decoder_start_token_id=0).to(device)
+    batch = load("llama", device)[1]
+    require_eagers_results(model, **batch, decoder_input_ids=batch["input_ids"][:, :5])
+    require_eagers_generation(model, batch)
+
+
+def test_a_bidirectional_window(device):
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
+    settings = {**SIZES, **tokens, "num_attention_heads": 2, "local_attention": 2}
+    model = random_model("modernbert", transformers.AutoModelForMaskedLM, **settings).to(device)
+    batch = load("llama", device)[1]
+    require_eagers_results(model, batch["attention_mask"].bool(), **batch)
+
+
+def test_other_patterns_are_built_in_full(device):
+    model, batch = load("llama", device)
+    embeddings = model.model.embed_tokens(batch["input_ids"])
+    blocks = torch.tensor([[-1, 0, 0, 0, -1, -1, 1, 1, -1]], device=device).expand(2, -1)
+    positions = packed_batch(device, [5, 4])["position_ids"]
+
+    def logits(**pattern):
+        mask = transformers.masking_utils.create_causal_mask(model.config, embeddings, None, None, **pattern)
+        return model(inputs_embeds=embeddings, attention_mask=mask).logits
+
+    for pattern in (
+        {"block_sequence_ids": blocks},
+        {"block_sequence_ids": blocks, "position_ids": positions},
+        {"or_mask_function": lambda batch, head, query, key: key < 3},
+    ):
+        with eager(model):
+            expected = logits(**pattern)
+        require_close(logits(**pattern), expected)
+
+
+@pytest.mark.parametrize("kind", ["padded", "packed"])
+def test_training_compiles_whole(device, kind):
+    torch.compiler.reset()
+    model, batch = load("mistral", device)
+    inputs = {**batch, "use_cache": False} if kind == "padded" else packed_batch(device, [7, 1, 3], [2, 9])
+    compiled = torch.compile(model, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
+    require_eagers_results(model, batch["attention_mask"].bool() if kind == "padded" else ..., compiled, **inputs)
+
+
+def test_decoding_compiles_once(device):
+    torch.compiler.reset()
+    model, batch = load("llama", device)
+    on_host = {} if device.type == "cuda" else {"backend": "aot_eager", "mode": None}
+    config = transformers.CompileConfig(fullgraph=True, **on_host)
+    config._compile_all_devices = True
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        require_eagers_generation(model, batch, cache_implementation="static", compile_config=config)
+    assert hasattr(model, "_compiled_call")
+
+
+def attend(*tensors, **options):
+    return transformers.AttentionInterface()["portakern"](torch.nn.Identity(), *tensors, **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("queries", "theirs", "ours"),
+    [
+        (3, {}, {"causal": "top_left"}),
+        (1, {}, {}),
+        (3, {"is_causal": False}, {}),
+        (1, {"sliding_window": 3}, {"window": (2, 0)}),
+        (7, {"sliding_window": 3, "is_causal": False}, {"window": (2, 2)}),
+        (7, {"dropout": 0.5, "scaling": 0.5}, {"causal": True, "dropout_p": 0.5, "scale": 0.5}),
+    ],
+)
+def test_conventions_without_a_mask(device, queries, theirs, ours):
+    q, k, v = (torch.randn(2, 2, tokens, 32, device=device) for tokens in (queries, 7, 7))
+    torch.manual_seed(0)
+    out = attend(q, k, v, None, **theirs)
+    torch.manual_seed(0)
+    require_close(out, pk.reference.attention(*(x.transpose(1, 2) for x in (q, k, v)), **ours))
+
+
+@pytest.mark.parametrize("name", ["output_attentions", "head_mask", "indices", "block_table"])
+def test_what_is_not_implemented_raises(name):
+    with pytest.raises(NotImplementedError, match=name):
+        attend(*torch.zeros(3, 1, 2, 4, 32), None, **{name: True})
+
+
+def test_a_model_with_its_own_attention_is_refused():
+    with pytest.raises(NotImplementedError, match="computes with its attention mask itself"):
+        random_model("bloom", vocab_size=64, hidden_size=64, n_layer=1, n_head=2)(torch.ones(1, 4, dtype=torch.long))
+
+
+def test_importing_portakern_imports_none_of_the_libraries():
+    libraries = {"transformers", "fla", "triton", "torch.distributed.tensor"}
+    code = f"import sys, portakern; portakern.integrations.fla.register; print({libraries} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
