@@ -1,6 +1,6 @@
 """GPU kernels written once, for NVIDIA and AMD. Importing this compiles nothing and needs no GPU."""
 
-from portakern import flash_attn, integrations, nn, reference
+from portakern import distributed, flash_attn, integrations, nn, reference
 from portakern.capabilities import probe, wave_size
 from portakern.conversion import quantize_model
 from portakern.errors import CompileError, DeviceError, Error, ToolchainError
@@ -25,6 +25,7 @@ __all__ = [
     "chunked_inverse",
     "config",
     "cross_entropy",
+    "distributed",
     "flash_attn",
     "from_gguf",
     "int8_linear",
