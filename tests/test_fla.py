@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import portakern as pk
+from portakern.bench import gated_delta
 from portakern.integrations import fla as integration
 from portakern.suite.accuracy import error_share
 
@@ -109,3 +110,11 @@ def test_the_default_gated_delta_rule_runs_our_inverse(device, fla, inversions, 
     assert inversions == [(1, tokens, 2, 64)]
     for three in zip(ours, truth, stock, strict=True):
         assert error_share(*three) <= 1
+
+
+def test_the_benchmarks_row(device, fla, inversions):
+    contest = gated_delta.layer(device, backward=True, B=1, T=80, H=1, D=64, dtype=torch.float16)
+    out = contest.ours()
+    assert contest.error_share(out) <= 1 < contest.error_share(out * 1.02)
+    contest.peers["FLA"]()
+    assert len(inversions) == 1

@@ -39,6 +39,7 @@ class Result:
     table: str
     shape: str
     wrong: str | None = None  # a wrong result has no time
+    skipped: str | None = None  # why our side could not run here
     microseconds: float | None = None
     rate: str = ""
     error_share: float | None = None
@@ -49,13 +50,17 @@ class Result:
 
 def measure(row: Row, device: torch.device) -> Result:
     torch.manual_seed(0)
-    contest, result = row.set_up(device), Result(row.table, row.shape)
+    result = Result(row.table, row.shape)
     try:
+        contest = row.set_up(device)
         result.error_share = contest.error_share(contest.ours())
         if result.error_share > 1:
             raise Mismatch(f"the error is {result.error_share:.3g} times what is allowed")
     except Mismatch as mismatch:
         result.wrong = str(mismatch)
+        return result
+    except (ImportError, torch.OutOfMemoryError) as lack:
+        result.skipped = _first_line(lack)
         return result
 
     result.microseconds = took = contest.timer(contest.ours, device)
@@ -70,8 +75,12 @@ def measure(row: Row, device: torch.device) -> Result:
                 result.peer_microseconds[name] = contest.timer(peer, device)
             result.speedups[name] = result.peer_microseconds[name] / contest.peer_work.get(name, 1) / took
         except (ImportError, RuntimeError, AssertionError) as refusal:
-            result.skipped_peers[name] = str(refusal).partition("\n")[0] or type(refusal).__name__
+            result.skipped_peers[name] = _first_line(refusal)
     return result
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def mean_speedups(results: Iterable[Result]) -> dict[str, dict[str, float]]:
