@@ -21,3 +21,9 @@ def gpu():
     if not torch.cuda.is_available():
         pytest.skip("torch sees no GPU")
     return torch.device("cuda", 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, help="how many random cases test_properties.py runs on each device")
+    parser.addoption("--first-case", type=int, default=0, help="the number, and so the seed, of the first of them")
+    parser.addoption("--calls", type=int, default=3200, help="how many calls test_long_runs.py makes")

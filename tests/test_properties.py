@@ -1,0 +1,216 @@
+"""Seeded random shapes, strides, dtypes and options for each op, with guards round every tensor.
+
+`--cases 10000` is the long mode, and `--first-case N` gives other cases.
+"""
+
+import random
+
+import torch
+from random_trial import RandomTrial
+from test_suite import EMULATED, GPU_CONFIGS
+
+import portakern as pk
+from portakern.ops.checks import FLOATS, INDICES
+from portakern.reference.int8 import rotated
+from portakern.suite import attention_inputs
+from portakern.suite.accuracy import require_equal
+from portakern.suite.attention_gradients import deterministic
+from portakern.suite.int8_linear import _on_the_grid
+
+FP16, BF16, FP32 = FLOATS
+CASES_IN_FORM = 12
+
+
+def attention(trial):
+    form, sizes = trial.form, trial.sizes
+    kind = form.choice(("dense", "masked", "masked", "lengths", "packed", "packed", "paged", "packed and paged"))
+    size, page = form.choice((8, 32, 64, 64, 96, 128, 128, 192, 256, 320)), form.choice((16, 48, 64))
+    kv_heads, count = sizes.randint(1, 2), sizes.randint(1, 3)
+    most_queries, most_keys = form.choice(((4, 2500), (60, 400), (300, 300), (300, 300)))
+    shape = {"dtype": form.choice((BF16, BF16, FP16, FP32)), "index": form.choice(INDICES)}
+    shape |= {"D": size - sizes.choice((0, 0, 1, 7)), "Hkv": kv_heads, "H": kv_heads * form.choice((1, 1, 2, 3))}
+    shape |= trial.maybe(0.3, Dv=form.choice((8, 48, 128)) - sizes.choice((0, 3)), sinks=True, alibi=True)
+    queries, keys = ([trial.size(most) for _ in range(count)] for most in (most_queries, most_keys))
+    shape |= {"B": count, "Tq": max(*queries, 1), "Tk": max(*keys, 1)}
+    if "packed" in kind:
+        shape |= {"packed": queries, "packed_keys": keys}
+    if kind == "lengths" or "paged" in kind:
+        shape |= {"kv_lens": keys, "page": page * ("paged" in kind)}
+    if kind == "masked" or (kind in ("lengths", "paged") and form.random() < 0.3):
+        shape["mask"] = form.choice(("bool:", "float:")) + "".join(sizes.sample("BHQK", sizes.randint(1, 4)))
+    options = trial.maybe(
+        causal=sizes.choice((True, "top_left")), scale=sizes.choice((0.05, 0.2)), return_lse=True,
+        window=(trial.size(most_keys), sizes.choice((None, 0, trial.size(40)))),
+    ) | trial.maybe(0.2, softcap=sizes.uniform(1, 5), dropout_p=sizes.uniform(0.05, 0.6))  # fmt: skip
+    tensors, options = attention_inputs.problem(trial, **shape, **options)
+    learnt = [name for name in ("mask", "sinks") if name in options and options[name].is_floating_point()]
+    with deterministic(form.random() < 0.3):
+        trial.check(pk.attention, *tensors, learns=size <= 256 and "paged" not in kind, wrt=learnt, **options)
+
+
+def scaled_dot_product_attention(trial):
+    form, sizes = trial.form, trial.sizes
+    dtype, groups = form.choice(FLOATS), form.choice((1, 2))
+    leading = [*(sizes.randint(1, 3) for _ in range(sizes.randint(0, 2))), 2]
+    queries, keys = trial.size(100), trial.size(200)
+
+    def broadcastable(*shape):
+        return [sizes.choice((size, size, 1)) for size in shape]
+
+    q = trial.normal(*broadcastable(*leading[:-1]), leading[-1] * groups, queries, 64, dtype=dtype)
+    k, v = (trial.normal(*broadcastable(*leading), keys, 64, dtype=dtype) for _ in range(2))
+    mask = trial.normal(*broadcastable(*q.shape[:-1], keys)[sizes.randint(0, 1) :], dtype=dtype)
+    options = form.choice(({}, {"is_causal": True}, {"attn_mask": mask > -1}, {"attn_mask": mask}))
+    trial.check(pk.scaled_dot_product_attention, q, k, v, enable_gqa=groups > 1, **options)
+
+
+def merge_attention(trial):
+    dtype, parts = trial.form.choice(FLOATS), trial.size(40, 1)
+    *batch, tokens, heads, size = [trial.size(most) for most in (3, 20, 3, 200)][trial.sizes.randint(0, 1) :]
+    outs = trial.normal(parts, *batch, tokens, heads, size, dtype=dtype)
+    lses = trial.normal(parts, *batch, heads, tokens, dtype=FP32, scale=3)
+    lses.masked_fill_(lses < -4, -torch.inf)
+    trial.check(pk.merge_attention, *(trial.sizes.choice((list, torch.clone))(x) for x in (outs, lses)))
+
+
+def rope(trial):
+    form, grain = trial.form, trial.form.choice((1, 16))
+    shape = [trial.size(3), trial.size(40), trial.size(9), grain * trial.size(256 // grain)]
+    pairs = trial.sizes.randint(0, shape[3] // max(grain, 2)) * max(grain // 2, 1)
+    angles = trial.normal(shape[1] + 5, pairs, dtype=form.choice(FLOATS), scale=3)
+    positions = trial.integers(
+        *shape[trial.sizes.randint(0, 1) : 2], low=0, high=len(angles) - 1, dtype=form.choice(INDICES)
+    )
+    options = trial.maybe(0.5, positions=positions, interleaved=True)
+    trial.check(pk.rope, trial.normal(*shape, dtype=form.choice(FLOATS)), cos=angles.cos(), sin=angles.sin(), **options)
+
+
+def _rows(trial, least_rank):
+    """A tensor, and the dimension to sum along."""
+    form, most = trial.form, trial.form.choice((20, 300, 3000, 70000))
+    shape = [trial.size(3 if most > 3000 else 9) for _ in range(form.randint(least_rank, 4))]
+    dim = form.choice((-1, form.randrange(len(shape))))
+    shape[dim] = trial.size(most)
+    return trial.normal(*shape, dtype=form.choice(FLOATS), scale=3), dim
+
+
+def softmax(trial):
+    x, dim = _rows(trial, 2)
+    shape = [trial.sizes.choice((1, size)) for size in x.shape][trial.sizes.randint(0, 1) :]
+    mask = trial.normal(*shape, dtype=trial.form.choice(FLOATS))
+    mask = trial.form.choice((mask > -1, mask, mask.masked_fill(mask < -1, -torch.inf)))
+    options = trial.maybe(scale=trial.sizes.uniform(-1, 1), causal=True) | trial.maybe(0.6, mask=mask)
+    learnt = ["mask"] if "mask" in options and mask.is_floating_point() else []
+    trial.check(pk.softmax, x, dim, trial.form.choice((None, None, FP32)), wrt=learnt, **options)
+
+
+def log_softmax(trial):
+    trial.check(pk.log_softmax, *_rows(trial, 1), trial.form.choice((None, None, FP32)))
+
+
+def cross_entropy(trial):
+    form, sizes = trial.form, trial.sizes
+    most_rows, most_classes = form.choice(((20000, 9), (300, 300), (9, 70000)))
+    rows, classes, ignored = trial.size(most_rows), trial.size(most_classes, 1), sizes.choice((-100, 0))
+    target = trial.integers(rows, low=0, high=classes - 1, dtype=form.choice(INDICES))
+    target[:: sizes.randint(1, 9)] = ignored
+    options = {"ignore_index": ignored, "reduction": sizes.choice(("mean", "sum", "none"))}
+    options |= trial.maybe(label_smoothing=sizes.uniform(0.01, 1))
+    trial.check(pk.cross_entropy, trial.normal(rows, classes, dtype=form.choice(FLOATS), scale=3), target, **options)
+
+
+def _product_sizes(trial):
+    most_rows, most_cols, most_depth = trial.form.choice(((9, 70, 5000), (300, 300, 300)))
+    rows = [trial.size(most_rows)] if trial.sizes.random() < 0.6 else [trial.size(3), trial.size(most_rows // 3)]
+    return rows, trial.size(most_cols), trial.size(most_depth)
+
+
+def int8_matmul(trial):
+    form, (rows, cols, depth) = trial.form, _product_sizes(trial)
+    a, b = trial.integers(*rows, depth), trial.integers(cols, depth)
+    scale_a, scale_b = (
+        trial.normal(*trial.sizes.choice((shape, [])), dtype=FP32, scale=0.01) for shape in (rows, [cols])
+    )
+    if extras := trial.maybe(scale_a=scale_a, scale_b=scale_b, bias=trial.normal(cols, dtype=form.choice(FLOATS))):
+        trial.check(pk.int8_matmul, a, b, learns=False, out_dtype=form.choice((BF16, FP32)), **extras)
+    else:
+        factors, _ = trial.arguments(a, b)
+        require_equal(pk.int8_matmul(*factors), pk.reference.int8_matmul(*factors))
+
+
+def quantize(trial):
+    form, options = trial.form, {"block": trial.form.choice((None, 32, 128)), **trial.maybe(rotate=True)}
+    shape = (trial.size(20), trial.size(form.choice((300, 20000))))
+    (w,), _ = trial.arguments(trial.normal(*shape, dtype=form.choice(FLOATS)), **options)
+    ours, expected = pk.quantize(w, **options), pk.reference.quantize(w, **options)
+    steps = ours.scales.repeat_interleave(ours.block or ours.values.shape[1], 1)[:, : ours.values.shape[1]]
+    if not ours.rotated:
+        require_equal(ours.values, expected.values)
+        require_equal(ours.scales, expected.scales)
+        require_equal(ours.dequantize(), (ours.values * steps)[:, : shape[1]])
+    elif w.numel():  # rounding in the rotation may tip a value that lies within a thousandth of a step of a tie
+        trial.within((ours.values - rotated(w.double()) / steps).abs().max().item() / 0.501)
+        stood_for = [rotated(ours.values * steps.to(dtype))[:, : shape[1]] for dtype in (torch.float64, FP32)]
+        trial.judge("the dequantised weight's error", ours.dequantize(), *stood_for, 2)
+
+
+def int8_linear(trial):
+    form, (rows, cols, depth) = trial.form, _product_sizes(trial)
+    dtype, mode, rotates = form.choice(FLOATS), form.choice(("row", "block", "15bit")), form.random() < 0.3
+    if rotates:  # only such activations are rounded alike by every implementation
+        depth, mode = (depth // 128 + 1) * 128, "row"
+        x = _on_the_grid(trial, rows[-1], depth, dtype)
+    else:
+        x = trial.normal(*rows, depth, dtype=dtype)
+    w = trial.normal(cols, depth, dtype=FP32, scale=max(depth, 1) ** -0.5)
+    weight = pk.reference.quantize(w, block=form.choice((None, 32, 128)), rotate=rotates)
+    (values, scales), _ = trial.arguments(weight.values, weight.scales)
+    weight = pk.Int8Weight(values, scales, depth, weight.block, rotates)
+    bias = trial.maybe(0.5, bias=trial.normal(cols, dtype=dtype)).values()
+    trial.check(pk.int8_linear, x, weight, *bias, activations=mode, block=form.choice((32, 128)))
+
+
+def chunked_inverse(trial):
+    form, sizes = trial.form, trial.sizes
+    kind, padded = form.choice(("contiguous", "bsnd", "packed")), form.choice((16, 32, 64, 128))
+    chunk = sizes.choice((padded, sizes.randint(1 if padded == 16 else padded // 2 + 1, padded)))
+    options = trial.maybe(upper=True, out_dtype=form.choice(FLOATS))
+    if kind == "contiguous":
+        shape = [*(trial.size(3) for _ in range(sizes.randint(0, 4))), chunk, chunk]
+    else:
+        shape = [1 if kind == "packed" else trial.size(3), trial.size(300), trial.size(3), chunk]
+        options["layout"] = "bsnd"
+    if kind == "packed":
+        offsets = sorted(sizes.randint(0, shape[1]) for _ in range(sizes.randint(1, 6)))
+        options["cu_seqlens"] = trial.tensor(offsets, form.choice(INDICES))
+    a = trial.normal(*shape, dtype=form.choice(FLOATS), scale=chunk**-0.5)
+    trial.check(pk.chunked_inverse, a, factor=4, **options)
+
+
+OPS = [
+    *(attention, attention, attention, scaled_dot_product_attention, merge_attention, rope),
+    *(softmax, softmax, log_softmax, cross_entropy, int8_matmul, quantize, int8_linear, chunked_inverse),
+]
+
+
+def pytest_generate_tests(metafunc):
+    if "number" in metafunc.fixturenames:
+        first, count = metafunc.config.getoption("first_case"), metafunc.config.getoption("cases")
+        numbers = range(first, first + (count or len(OPS) * CASES_IN_FORM))
+        metafunc.parametrize("number", numbers, ids=lambda number: f"{op_of(number).__name__}-{number}")
+
+
+def op_of(number):
+    return OPS[number // CASES_IN_FORM % len(OPS)]
+
+
+def test_random_case(number, device):
+    form = number // CASES_IN_FORM
+    trial, draw = RandomTrial(device, form, number), random.Random(f"{form} target")
+    on_host = {"emulate": draw.choice(EMULATED), "shuffle_lanes": draw.randint(0, 1)}
+    config = on_host if device.type == "cpu" else draw.choice([{}, *GPU_CONFIGS.values()])
+    try:
+        with pk.config(**config):
+            trial.run(op_of(number))
+    finally:
+        print(config, *trial.calls[:2], sep="\n")  # shown if it failed
