@@ -102,7 +102,7 @@ def flash_attn_with_kvcache(
             pages = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
             cache_append(k_cache, v_cache, k, v, cache_seqlens, pages, rotary_cos, rotary_sin, rotary_interleaved)
             cache = cache._replace(lengths=cache_seqlens + k.shape[1])
-        with torch.autocast(q.device.type, enabled=False):  # which would copy the whole cache
+        with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):  # which would copy the whole cache
             out, lse = _attend(q, cache, {**options, "return_lse": True})
     return (out, lse) if return_softmax_lse else out
 

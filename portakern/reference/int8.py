@@ -41,8 +41,8 @@ def rotated(x: torch.Tensor) -> torch.Tensor:
 def _rounded(x: torch.Tensor, block: int | None, largest: int = 127) -> tuple[torch.Tensor, torch.Tensor]:
     """Whole numbers, and their scales [..., blocks]."""
     depth = x.shape[-1]
-    block = block or max(depth, 1)
-    blocks = pad(x, (0, -depth % block if depth else block)).unflatten(-1, (-(-max(depth, 1) // block), block))
+    count, block = (-(-depth // block), block) if block else (1, max(depth, 1))
+    blocks = pad(x, (0, count * block - depth)).unflatten(-1, (count, block))
     scales = blocks.abs().amax(-1, keepdim=True) / blocks.new_tensor(largest)
     return (blocks / scales).where(scales > 0, 0).round().flatten(-2)[..., :depth], scales[..., 0]
 

@@ -53,7 +53,14 @@ class Int8Weight:
         for name, tensor, shape in (("values", self.values, [rows, depth]), ("scales", self.scales, [rows, blocks])):
             if list(tensor.shape) != shape:
                 raise ValueError(f"weight.{name} must have shape {shape}, got {list(tensor.shape)}")
+        _check_size("weight", rows, self.in_features)
         checks.same_device(values=self.values, scales=self.scales)
+
+
+def _check_size(name: str, rows: int, depth: int) -> None:
+    checks.length(f"{name}'s rows", rows)
+    if depth >= OVERFLOWING_DEPTH:
+        raise ValueError(f"{name}'s K must be under {OVERFLOWING_DEPTH}, or an int32 sum could overflow; got {depth}")
 
 
 def check_block(name: str, block: Any, optional: bool = False) -> None:
@@ -79,9 +86,7 @@ def quantize(w: Any, *, block: int | None = None, rotate: bool = False) -> Int8W
     checks.tensor("w", w, checks.FLOATS)
     checks.rank("w", w, ("N", "K"))
     check_block("block", block, optional=True)
-    checks.length("w's rows", w.shape[0])
-    if w.shape[1] >= OVERFLOWING_DEPTH:
-        raise ValueError(f"w's K must be under {OVERFLOWING_DEPTH}, or an int32 sum could overflow; got {w.shape[1]}")
+    _check_size("w", *w.shape)
     values, scales = _quantize_op(w.detach(), block or 0, bool(rotate))
     return Int8Weight(values, scales, w.shape[1], block, bool(rotate))
 
