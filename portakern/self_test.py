@@ -29,12 +29,15 @@ def is_product_right(dtype: torch.dtype, where: torch.device, launch: Callable[.
     return all(torch.equal(result.cpu(), (c + a @ b.T).to(total)) for result in results)
 
 
+def build(device: Device, target: Target, dtype: torch.dtype) -> bytes:
+    text = f"#define ELEMENT {ELEMENTS[dtype]}\n{sources.kernel_source(KERNEL)}\nPK_MANIFEST({KERNEL})\n"
+    return device.compiler().build(text, target).image
+
+
 def run(device: Device, target: Target) -> None:
     """Raises DeviceError if a product is wrong. It waits for the current stream."""
-    for dtype, element in ELEMENTS.items():
-        text = f"#define ELEMENT {element}\n{sources.kernel_source(KERNEL)}\nPK_MANIFEST({KERNEL})\n"
-        image = device.compiler().build(text, target).image
-        if not is_product_right(dtype, device.torch_device, _one_block(device, image)):
+    for dtype in ELEMENTS:
+        if not is_product_right(dtype, device.torch_device, _one_block(device, build(device, target, dtype))):
             raise DeviceError(
                 f"The {target.matrix} lowering gets a known {dtype} product wrong on the {device.name} "
                 f"({target.name}): install a release of the vendor's toolchain that supports this GPU."

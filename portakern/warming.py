@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from portakern import compilers, dispatch, settings, targets
+from portakern import compilers, dispatch, self_test, settings, targets
 from portakern.drivers import host
 from portakern.drivers.base import Device
 from portakern.drivers.dry import DryDevice
@@ -38,7 +38,10 @@ def like_present(where: torch.device) -> DryDevice:
 
 def like_absent(target: targets.Target, multiprocessors: int) -> DryDevice:
     """Only the compiler that a real one would use makes entries that it would find."""
-    return DryDevice(target, compilers.native(target), multiprocessors, Device.most_threads)
+    device = DryDevice(target, compilers.native(target), multiprocessors, Device.most_threads)
+    if (lowered := target.restricted(settings.current().settings.lowering)).matrix == "alias":
+        device.images.update(self_test.build(device, lowered, dtype) for dtype in self_test.ELEMENTS)
+    return device
 
 
 def rehearsing(device: DryDevice) -> AbstractContextManager[None]:

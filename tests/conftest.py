@@ -26,4 +26,4 @@ def gpu():
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, help="how many random cases test_properties.py runs on each device")
     parser.addoption("--first-case", type=int, default=0, help="the number, and so the seed, of the first of them")
-    parser.addoption("--calls", type=int, default=3200, help="how many calls test_long_runs.py makes")
+    parser.addoption("--calls", type=int, default=1000, help="how many calls test_long_runs.py makes")

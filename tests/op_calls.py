@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 import portakern as pk
+from portakern.flash_attn import flash_attn_with_kvcache
 
 BF16, FP32, INT8 = torch.bfloat16, torch.float32, torch.int8
 HEADS, SIZE, CLASSES = 2, 64, 301
@@ -72,6 +73,15 @@ def _paged(length):
     return [heads(2, 1), heads(2 * pages, 16), heads(2 * pages, 16), offsets(length)[1:], table]
 
 
+def _append_and_attend(q, k_cache, v_cache, lengths, table):
+    k_cache, v_cache = k_cache.clone(), v_cache.clone()
+    return (
+        flash_attn_with_kvcache(q, k_cache, v_cache, q, q, cache_seqlens=lengths, block_table=table),
+        k_cache,
+        v_cache,
+    )
+
+
 CALLS = {
     "attention": Call(
         lambda q, k, v: pk.attention(q, k, v, causal=True, return_lse=True),
@@ -91,6 +101,7 @@ CALLS = {
     "paged attention": Call(
         lambda q, k, v, lens, table: pk.attention(q, k, v, kv_lens=lens, block_table=table), _paged
     ),
+    "flash_attn_with_kvcache": Call(_append_and_attend, _paged),
     "scaled_dot_product_attention": Call(
         lambda q, k, v: pk.scaled_dot_product_attention(q, k, v, is_causal=True),
         lambda T: [normal(2, HEADS, T, SIZE) for _ in range(3)],

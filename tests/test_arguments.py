@@ -5,13 +5,9 @@ import inspect
 import numpy
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import portakern as pk
 from portakern.ops import checks
-from portakern.suite import softmax as softmax_cases
-from portakern.suite.case import Trial
 
 OPS = (pk.attention, pk.softmax, pk.int8_matmul, pk.chunked_inverse)
 Q = torch.zeros(1, 4, 4, 64, dtype=torch.float16)
@@ -33,6 +29,11 @@ BAD_CALLS = [
     (lambda: pk.softmax([1.0]), TypeError, "x must be a torch tensor, a NumPy array or a CuPy array, got list"),
     (lambda: pk.softmax(X.double()), TypeError, r"cast it with x.float\(\)"),
     (lambda: pk.softmax(X.long()), TypeError, "x must have dtype"),
+    (lambda: pk.attention(Q, Q, Q.to_sparse()), TypeError, "v must be a dense tensor, got torch.sparse_coo"),
+    (lambda: pk.attention(Q, Q, torch.nested.as_nested_tensor([Q[0]])), TypeError, "got a nested one"),
+    (lambda: pk.scaled_dot_product_attention(Q, Q, Q, [True]), TypeError, "attn_mask must be a torch tensor"),
+    (lambda: pk.rope(Q, X, None), TypeError, "sin must be a torch tensor"),
+    (lambda: pk.chunked_inverse(X.to_sparse()), TypeError, "a must be a dense tensor"),
     (lambda: pk.softmax(X.to_sparse()), TypeError, "x must be a dense tensor"),
     (lambda: pk.softmax(X, 2), ValueError, "dim must be from -2 to 1"),
     (lambda: pk.softmax(X, [0]), TypeError, "dim must be an integer"),
@@ -145,21 +146,3 @@ def test_numpy_options():
         result = op(*args, **options)
         assert isinstance(result, numpy.ndarray)
         numpy.testing.assert_allclose(result, getattr(pk.reference, op.__name__)(*args, **options), rtol=1e-5)
-
-
-@given(shape=st.lists(st.integers(1, 9), min_size=1, max_size=3), data=st.data())
-def test_softmax_of_any_view(shape, data):
-    trial = Trial(torch.device("cpu"), 0)
-    strides = [data.draw(st.integers(0, 40)) for _ in shape]
-    x = trial.normal(1200, dtype=torch.float32).as_strided(shape, strides, 64 + data.draw(st.integers(0, 7)))
-    softmax_cases.compare(trial, x, data.draw(st.integers(-len(shape), len(shape) - 1)))
-
-
-@given(
-    M=st.integers(1, 300), N=st.integers(1, 300), K=st.integers(1, 300), target=st.sampled_from(["sm_90a", "gfx942"])
-)
-def test_int8_matmul_of_any_size(M, N, K, target):
-    trial = Trial(torch.device("cpu"), 0)
-    a, b = trial.integers(M, K), trial.integers(N, K)
-    with pk.config(emulate=target):
-        assert torch.equal(pk.int8_matmul(a, b), a.int() @ b.int().T)

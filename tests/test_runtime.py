@@ -1,58 +1,130 @@
-"""The ops as torch ops: compiled, on other streams and threads, in graphs, and on CuPy arrays."""
+"""Every op wherever it is called from: other streams, threads and GPUs, graphs, odd views, and short of memory.
 
+The architectures' names are in test_hip_driver.py, a GPU newer than its compiler in test_compiled.py, the compiler's
+view of the ops in test_torch_ops.py, and the cache in test_cache.py.
+"""
+
+import gc
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from op_calls import CALLS, TRAINED, assert_same, both_passes
 
 import portakern as pk
+from portakern import settings, targets
+from portakern.ops.attention import backward, forward
+from portakern.ops.attention.options import Extras, Options
+from portakern.ops.attention.problem import Problem
+from portakern.ops.checks import FLOATS
+from portakern.suite.attention_gradients import deterministic
+from portakern.suite.case import Trial
+
+# Dropout's seed comes from a generator that threads share, and that a graph's replay moves on.
+UNSEEDED = [name for name in CALLS if "dropout" not in name]
 
 
-def make_inputs(name, device, seed):
+@pytest.fixture(autouse=True)
+def repeatable():
+    with deterministic():
+        yield
+
+
+@pytest.fixture(params=UNSEEDED)
+def call(request):
+    return CALLS[request.param]
+
+
+def inputs_of(call, device, seed=0, learning=True):
     """On a GPU there are more jobs than blocks, so that the job counter is in play."""
-    torch.manual_seed(seed)
-    size = 2048 if device.type == "cuda" else 40
-    if name == "attention":
-        return [torch.randn(2, size, 8, 64, dtype=torch.float16, device=device) for _ in range(3)]
-    if name == "int8_matmul":
-        return [torch.randint(-128, 128, (2 * size, 64), dtype=torch.int8, device=device) for _ in range(2)]
-    if name == "cross_entropy":
-        return [torch.randn(size, 301, device=device), torch.randint(301, (size,), device=device)]
-    return [torch.randn(size, 32, 32, device=device).mT / 8]
+    return call.inputs(9000 if device.type == "cuda" else 21, device, seed, learning)
 
 
-@pytest.fixture(params=["attention", "softmax", "log_softmax", "cross_entropy", "int8_matmul", "chunked_inverse"])
-def name(request):
-    return request.param
+def refill(inputs, others):
+    with torch.no_grad():
+        for tensor, other in zip(inputs, others, strict=True):
+            tensor.copy_(other)
 
 
-def test_torch_compile(name, device):
-    op, inputs = getattr(pk, name), make_inputs(name, device, 0)
+def test_side_stream(call, gpu):
+    inputs, late = inputs_of(call, gpu), inputs_of(call, gpu, 1)
+    expected, side = both_passes(call, late), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(100_000_000)  # a launch on any other stream would see the old values
+        refill(inputs, late)
+        results = both_passes(call, inputs)
+    side.synchronize()
+    assert_same(results, expected)
+
+
+@pytest.mark.parametrize("mode", [deterministic, lambda: deterministic(False)], ids=["deterministic", "fast"])
+def test_graph_replay(call, mode, gpu):
+    """A launch on the default stream, or a wait, would spoil the capture."""
+    inputs, graph, side = inputs_of(call, gpu), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with mode():
+        with torch.cuda.stream(side):  # torch's own backward pass must have run once before a capture
+            both_passes(lambda x: (x.sum(),), [torch.ones(2, device=gpu, requires_grad=True)])
+        with torch.cuda.graph(graph):
+            results = both_passes(call, inputs)
+        for seed in (1, 2):
+            fresh = inputs_of(call, gpu, seed)
+            refill(inputs, fresh)
+            graph.replay()
+            expected = both_passes(call, fresh) if mode is deterministic else call(*fresh)
+            assert_same(results[: len(expected)], expected)
+
+
+def test_graphs_of_the_compiler(call, gpu):
     torch.compiler.reset()
-    compiled = torch.compile(
-        lambda *args: op(*args), fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager"
-    )
-    assert torch.equal(compiled(*inputs), op(*inputs))
+    compiled = torch.compile(lambda *inputs: call(*inputs), fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):  # it warms up, records, and then replays
+        inputs = inputs_of(call, gpu, seed, learning=False)
+        assert_same(compiled(*inputs), call(*inputs))
 
 
-TRAINED = {
-    "softmax": lambda x, index: pk.softmax(x, scale=0.5, causal=True, mask=x[0, :1]),
-    "log_softmax": lambda x, index: pk.log_softmax(x, 1),
-    "cross_entropy": lambda x, index: pk.cross_entropy(x[0], index, label_smoothing=0.1),
-    "chunked_inverse": lambda x, index: pk.chunked_inverse(x[None], layout="bsnd", cu_seqlens=index[:3]),
-}
+@pytest.mark.parametrize("name", TRAINED)
+def test_each_pass_on_a_new_thread(name, device):
+    """Such a thread has no current context."""
+
+    def on_new_thread(function, *args):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function, *args).result()
+
+    def gradients(run):
+        inputs = inputs_of(CALLS[name], device)
+        run(sum(result.sum() for result in run(CALLS[name], *inputs)).backward)
+        return [inputs[n].grad for n in CALLS[name].learnt]
+
+    assert_same(gradients(on_new_thread), gradients(lambda function, *args: function(*args)))
 
 
-@pytest.mark.parametrize("trained", TRAINED)
-def test_torch_compile_of_both_passes(trained, device):
-    x, index = torch.randn(5, 32, 32, device=device).div(8).requires_grad_(), torch.arange(32, device=device)
-    torch.compiler.reset()
-    backend = "inductor" if device.type == "cuda" else "aot_eager"
-    results = []
-    for op in (TRAINED[trained], torch.compile(TRAINED[trained], fullgraph=True, backend=backend)):
-        y = op(x, index)
-        results.append((y, *torch.autograd.grad(y, x, y.detach().cos())))
-    torch.testing.assert_close(*results)
+def test_threads_share_a_plan(call, device):
+    inputs = [inputs_of(call, device, seed) for seed in range(4)]
+    expected = [both_passes(call, args) for args in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(lambda args: both_passes(call, args), inputs * 3)), expected * 3)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="torch sees fewer than two GPUs")
+def test_the_tensors_gpu_is_not_the_current_one(call):
+    other = torch.device("cuda", 1)
+    with torch.cuda.device(other):
+        expected = both_passes(call, inputs_of(call, other))
+    with torch.cuda.device(0):
+        results = both_passes(call, inputs_of(call, other))
+        assert torch.cuda.current_device() == 0
+    assert_same(results, expected)
+
+
+def test_views_that_start_one_element_in(call, device):
+    """An input that is read element by element may be summed in another order."""
+    inputs = inputs_of(call, device)
+    moved = [x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x.detach()) for x in inputs]
+    moved = [view.requires_grad_(x.requires_grad) for view, x in zip(moved, inputs, strict=True)]
+    torch.testing.assert_close(both_passes(call, moved), both_passes(call, inputs))
 
 
 def test_same_bits_wherever_the_tensors_lie(device):
@@ -61,62 +133,107 @@ def test_same_bits_wherever_the_tensors_lie(device):
     assert len({tuple(pk.cross_entropy(logits, target, reduction="none").tolist()) for logits in moved}) == 1
 
 
-def test_fake_result_is_laid_out_as_the_real_one(name, device):
-    inputs = make_inputs(name, device, 0)
-    real, fake = getattr(pk, name)(*inputs), getattr(pk, name)(*(x.to("meta") for x in inputs))
-    assert (fake.shape, fake.stride(), fake.dtype) == (real.shape, real.stride(), real.dtype)
-
-
-def test_threads_share_a_plan(name, device):
-    op, inputs = getattr(pk, name), [make_inputs(name, device, seed) for seed in range(8)]
-    expected = [op(*args) for args in inputs]
-    with ThreadPoolExecutor(4) as pool:
-        assert all(map(torch.equal, pool.map(lambda args: op(*args), inputs * 4), expected * 4))
-
-
-def test_autocast(device):
-    q = torch.randn(1, 8, 1, 128, device=device)
-    with torch.autocast(device.type, torch.bfloat16):
-        assert torch.equal(pk.attention(q, q, q), pk.attention(*[q.bfloat16()] * 3))
-        assert pk.softmax(q.bfloat16()).dtype == torch.softmax(q.bfloat16(), -1).dtype
-
-
-def test_side_stream(name, gpu):
-    op, inputs, late = getattr(pk, name), make_inputs(name, gpu, 0), make_inputs(name, gpu, 1)
-    expected, side = op(*late), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(side):
-        torch.cuda._sleep(100_000_000)  # a launch on any other stream would see the old values
-        torch._foreach_copy_(inputs, late)
-        result = op(*inputs)
-    side.synchronize()
-    assert torch.equal(result, expected)
-
-
-def test_graph_replay(name, gpu):
-    op, inputs, graph = getattr(pk, name), make_inputs(name, gpu, 0), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = op(*inputs)
-    for seed in (1, 2):
-        torch._foreach_copy_(inputs, make_inputs(name, gpu, seed))
-        graph.replay()
-        assert torch.equal(result, op(*inputs))
-
-
+@pytest.mark.parametrize("name", ["log_softmax", "cross_entropy", "int8_matmul", "chunked_inverse", "attention"])
 def test_cupy_in_cupy_out(name, gpu):
     cupy = pytest.importorskip("cupy")
-    op, inputs = getattr(pk, name), make_inputs(name, gpu, 0)
+    inputs = [x.half() if x.dtype == torch.bfloat16 else x for x in inputs_of(CALLS[name], gpu, learning=False)]
     torch.cuda.synchronize()
     with cupy.cuda.Stream(non_blocking=True):
-        result = op(*map(cupy.from_dlpack, inputs))
+        result = CALLS[name](*map(cupy.from_dlpack, inputs))[0]
         assert isinstance(result, cupy.ndarray)
-        assert (result.get() == op(*inputs).cpu().numpy()).all()
+        assert (result.get() == CALLS[name](*inputs)[0].cpu().numpy()).all()
 
 
-def test_a_new_length_compiles_nothing(monkeypatch):
-    def attend(length):
-        return pk.attention(*[torch.ones(1, length, 1, 64, dtype=torch.float16)] * 3)
+# ---- Shared memory
 
-    attend(200)
-    monkeypatch.setattr(pk.Kernel, "build", lambda *_: pytest.fail("it compiled"))
-    assert (attend(777) == 1).all()
+
+@pytest.mark.parametrize("name", targets.TARGETS)
+@pytest.mark.parametrize("limit", [None, 65536, settings.LEAST_SHARED_LIMIT])
+def test_attention_has_a_tile_that_fits_for_every_head_size(name, limit):
+    for dtype, size, queries in itertools.product(FLOATS, range(32, 513, 32), (1, 4096)):
+        lowering = "mma" if limit and dtype == torch.float32 and size > 128 else "auto"  # as docs/limits.md says
+        target = targets.find(name).restricted(lowering, shared_limit=limit)
+        q = torch.empty(1, queries, 1, size, dtype=dtype, device="meta")
+        problem = Problem(q, q, q, Extras(), Options())
+        tiles = [forward.Choice(problem, target, 100).tiles]
+        tiles += [backward.Kernels(problem, target, 100).tiles] if size <= 256 else []
+        assert max(tile.shared_bytes(dtype.itemsize) for tile in tiles) <= target.shared_limit
+
+
+def test_where_no_tile_fits_none_is_chosen():
+    with (
+        pk.config(emulate="sm_90a", shared_limit=65536),
+        pytest.raises(NotImplementedError, match="no tile for this problem fits in 65536 bytes"),
+    ):
+        pk.attention(*[torch.zeros(1, 20, 1, 512)] * 3)
+
+
+@pytest.mark.parametrize("name", ["sm_90a", "gfx942"])
+def test_the_largest_tiles_run_in_the_least_shared_memory(name):
+    """A launch is refused if the compiled kernel needs more than the limit, whatever the rule reckoned."""
+    trial = Trial(torch.device("cpu"), 0)
+    with pk.config(emulate=name, shared_limit=settings.LEAST_SHARED_LIMIT):
+        trial.compare_gradients(pk.attention, *(trial.normal(1, 20, 1, 256, dtype=torch.bfloat16) for _ in range(3)))
+        trial.compare_gradients(pk.chunked_inverse, trial.normal(128, 128, dtype=torch.float32, scale=0.1), factor=4)
+        a = trial.integers(130, 300)
+        assert torch.equal(pk.int8_matmul(a, a), a.int() @ a.int().T)
+
+
+# ---- Out of memory
+
+
+def test_a_result_that_no_memory_holds(device):
+    x = torch.zeros(1, 1, device=device)
+    with pytest.raises(RuntimeError, match=r"out of memory|can't allocate memory") as caught:
+        pk.softmax(x.expand(2**26, 2**30))
+    assert caught.type is (torch.OutOfMemoryError if device.type == "cuda" else RuntimeError)
+    assert pk.softmax(x).item() == 1
+
+
+def test_memory_runs_out_at_each_allocation_in_turn(call):
+    """While a plan is made, and while one runs. Nothing is left in a state that spoils the next call."""
+    inputs = call.inputs(21, "cpu", learning=True)
+    expected, granted = both_passes(call, inputs), [0]
+
+    def allocate(*args, **options):
+        granted[0] -= 1
+        if granted[0] == -1:
+            raise torch.OutOfMemoryError("out of memory")
+        return torch.empty(*args, **options)
+
+    def survives_failure(number, allocator):
+        with settings.override(allocate=allocator):
+            granted[0] = number
+            try:
+                both_passes(call, inputs)
+            except torch.OutOfMemoryError:
+                assert_same(both_passes(call, inputs), expected)
+                return True
+        return False
+
+    # Plans belong to their settings, so with a new allocator they are all made again.
+    unplanned = itertools.takewhile(lambda n: survives_failure(n, lambda *a, **k: allocate(*a, **k)), range(99))
+    planned = itertools.takewhile(lambda n: survives_failure(n, allocate), range(99))
+    failures = len(list(unplanned)), survives_failure(-1, allocate), len(list(planned))
+    assert 99 > failures[0] >= failures[2] > 0
+
+
+def test_a_full_gpu(call, gpu):
+    inputs = inputs_of(call, gpu)
+    expected, ballast, size = both_passes(call, inputs), [], 2**34
+    gc.collect()
+    torch.cuda.empty_cache()
+    share = (torch.cuda.memory_reserved(gpu) + 2**26) / torch.cuda.get_device_properties(gpu).total_memory
+    torch.cuda.set_per_process_memory_fraction(share, gpu)  # other processes may be using the GPU
+    try:
+        while size:
+            try:
+                ballast.append(torch.empty(size, dtype=torch.uint8, device=gpu))
+            except torch.OutOfMemoryError:
+                size //= 2
+        with pytest.raises(torch.OutOfMemoryError):
+            call(*inputs)
+    finally:
+        ballast.clear()
+        torch.cuda.set_per_process_memory_fraction(1.0, gpu)
+    assert_same(both_passes(call, inputs), expected)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -110,11 +111,11 @@ def _plan(
     if inputs[0].numel() == 0:
         return lambda *_: site.empty(shape, dtype=dtype)
 
-    views = [_as_bsnd(tensor, layout) for tensor in inputs]
-    copies = any(view.data_ptr() != tensor.data_ptr() for view, tensor in zip(views, inputs, strict=True))
-    batch, length, heads, size = views[0].shape
+    batch, length, heads, size = shape if layout == "bsnd" else (math.prod(shape[:-2]), shape[-1], 1, shape[-1])
     slots = batch * plans.ceil_div(length, size) if offsets is None else length // size + len(offsets) + 1
     checks.length("the number of chunks", slots * heads)
+    views = [_as_bsnd(tensor, layout) for tensor in inputs]
+    copies = any(view.data_ptr() != tensor.data_ptr() for view, tensor in zip(views, inputs, strict=True))
     padded = max(plans.power_of_two_from(size), 16)
     packing = {} if offsets is None else {"packed": True, "offset": offsets.dtype}
     launch = kernel(site.target, [*(view.dtype for view in views), dtype], padded, upper=upper, **packing).prepare(

@@ -45,7 +45,6 @@ def lse_shape_of(out: torch.Tensor) -> tuple[int, ...]:
 def prepare(parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
     """Each is an output [B, H, T, D], an lse [B, H, T] and its residual or None. `parts` has a dimension before."""
     out, rows = whole[0], whole[1].numel()
-    checks.length("the number of rows to merge", rows)
     # A few rows are spread over as many threads as they can use; many rows give each thread several columns.
     lanes = plans.power_of_two_from(out.shape[-1] if rows < 2**12 else out.shape[-1] // 4)
     return plans.kernel("merge/forward", input=parts[0].dtype, output=out.dtype).prepare(
@@ -68,6 +67,7 @@ def _check(outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]) -> None:
             if part.device != first.device:
                 raise ValueError(f"{kind}[{n}] must be on {first.device} as outs[0] is, got {part.device}")
     checks.length("the number of rows to merge", math.prod(first.shape[:-1]))
+    checks.length("outs[0]'s D", first.shape[-1])
 
 
 def _rows(out: torch.Tensor, lse: torch.Tensor, packed: bool) -> list[torch.Tensor]:

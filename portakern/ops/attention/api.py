@@ -79,7 +79,7 @@ def attention(
     if options.dropout_p > 0:
         extras = extras._replace(seed=draw_seed(q.device))
 
-    has_no_values = v.shape[-1:] == (0,)  # the lse is still defined
+    has_no_values = not v.is_nested and v.shape[-1:] == (0,)  # the lse is still defined
     if has_no_values:
         v = torch.nn.functional.pad(v, (0, 1))
     out, lse, _ = forward.run(q, k, v, extras, options) if is_direct else _op(q, k, v, *extras, *options)

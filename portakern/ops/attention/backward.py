@@ -10,7 +10,7 @@ import torch
 
 from portakern import dispatch, settings
 from portakern.kernel import Kernel
-from portakern.ops import partial_sums, plans
+from portakern.ops import checks, partial_sums, plans
 from portakern.ops.attention import tiles as tiling
 from portakern.ops.attention import validation
 from portakern.ops.attention.mask_lists import MaskLists
@@ -101,6 +101,8 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
     kernels = Kernels(problem, site.target, site.device.multiprocessors, wants_mask)
     tiles, rows = kernels.tiles, (problem.batch, problem.heads, problem.queries)
     slots, slices = problem.slots(problem.queries, tiles.queries), tiles.head_size // tiles.slice
+    most_slots = max(slots, problem.slots(problem.keys, tiles.keys))
+    checks.length("attention's number of tiles", problem.batch * problem.heads * most_slots * slices)
     empty, dtype, shapes = site.empty, q.dtype, [tuple(x.shape) for x in (q, k, v)]
     shapes[1:] = [(*shape[:-2], shape[-2] * kernels.parts, shape[-1]) for shape in shapes[1:]]
     statistics_shape = (*rows[:2], slots * (3 if problem.keeps_residual else 2), tiles.queries)

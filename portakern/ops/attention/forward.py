@@ -91,6 +91,8 @@ def _plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, opt
         return lambda *_: results()
     choice = Choice(problem, site.target, site.device.multiprocessors)
     tiles, splits, rows = choice.tiles, choice.splits, (problem.batch, problem.heads, problem.queries)
+    jobs_per_head = choice.slots * splits * choice.slices
+    checks.length("attention's number of tiles", problem.batch * choice.heads * jobs_per_head)
 
     def partial_results() -> Results:
         shape = (splits * rows[0], *rows[1:])
@@ -105,7 +107,6 @@ def _plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, opt
     lists = MaskLists(site, problem, tiles.queries, tiles.keys) if choice.lists_mask else None
     sources = plans.Sources(by_head, q, k, v)
     kv_bytes = problem.usual_keys * (problem.head_size + problem.value_size) * dtype.itemsize
-    jobs_per_head = choice.slots * splits * choice.slices
     section = problem.section(site, kv_bytes, choice.heads, jobs_per_head, problem.group // choice.heads_in_tile)
     launch = choice.kernel().prepare(
         *sources.viewed(q, k, v), *written, extras.sinks, extras.block_table, lists and lists.example(),

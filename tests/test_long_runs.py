@@ -1,0 +1,102 @@
+"""Calls with ever new lengths compile nothing after a warm-up, and leak nothing. `--calls 100000` is the long mode."""
+
+import ctypes
+import gc
+import itertools
+import os
+import random
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from op_calls import CALLS, Call, both_passes, normal
+
+import portakern as pk
+from portakern.ops import plans
+
+SCORES = Call(pk.softmax, lambda T: [normal(3, T)], (0,))  # here the length is that of a row
+
+
+class _HeapFigures(ctypes.Structure):  # glibc's mallinfo2
+    _fields_ = (("before", ctypes.c_size_t * 4), ("mapped", ctypes.c_size_t), ("between", ctypes.c_size_t * 2))
+    _fields_ += (("in_use", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))
+
+
+def all_plans():
+    return [found for found in gc.get_objects() if type(found) is plans.Plans]
+
+
+def holdings(device):
+    """What the process holds beside its plans, whose number has a limit of its own."""
+    for found in all_plans():
+        found.clear()
+    gc.collect()
+    held = {
+        "Python blocks": sys.getallocatedblocks(),
+        "open files": len(os.listdir("/proc/self/fd")),
+        "mappings": len(Path("/proc/self/maps").read_bytes().splitlines()),
+    }
+    if describe_heap := getattr(ctypes.CDLL(None), "mallinfo2", None):
+        describe_heap.restype = _HeapFigures
+        figures = describe_heap()
+        held["heap bytes"] = figures.in_use + figures.mapped
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        held["device bytes"] = torch.cuda.memory_allocated(device)
+    return held
+
+
+def test_changing_lengths(device, monkeypatch, request):
+    count, longest = request.config.getoption("calls"), 4096 if device.type == "cuda" else 70
+    calls, draw = [*CALLS.values(), SCORES], random.Random(0)
+
+    def run(count):
+        for call in itertools.islice(itertools.cycle(calls), count):
+            both_passes(call, call.inputs(draw.randint(1, longest), device, learning=draw.random() < 0.25))
+
+    # A length chooses its kernel by the range that it is in, and by whether rows are whole vectors.
+    for call, power, odd in itertools.product(calls, range(longest.bit_length()), (0, 1, 8)):
+        both_passes(call, call.inputs(2**power + odd, device, learning=True))
+    monkeypatch.setattr(
+        pk.Kernel, "build", lambda kernel, *_: pytest.fail(f"it compiled {kernel.name} {kernel.defines}")
+    )
+    run(200)
+    before = holdings(device)
+    run(count)
+    growth = {name: value - before[name] for name, value in holdings(device).items()}
+    print(f"after {count} calls: {growth}")
+    # Each bound is under what one block, or the smallest allocation, for each call would come to in the quick mode.
+    allowed = {"Python blocks": 500, "open files": 0, "mappings": 20, "heap bytes": 30000, "device bytes": 0}
+    assert {name: value for name, value in growth.items() if value > allowed[name]} == {}
+
+
+def test_the_number_of_plans_has_a_limit(monkeypatch):
+    monkeypatch.setattr(plans, "_MOST_PLANS", 8)
+    holdings(torch.device("cpu"))
+    for rows in range(1, 30):
+        pk.softmax(torch.zeros(rows, 64))
+    assert 0 < max(map(len, all_plans())) <= 8
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_plan_keeps_no_tensor(name, device):
+    """Not even until the next collection of cycles, which may be long in coming."""
+    made = []
+
+    def allocate(*args, **options):
+        tensor = torch.empty(*args, **options)
+        made.append(weakref.ref(tensor))
+        return tensor
+
+    gc.disable()
+    try:
+        with pk.settings.override(allocate=allocate):  # new settings, so new plans
+            inputs = CALLS[name].inputs(21, device, learning=True)
+            made += map(weakref.ref, inputs)
+            both_passes(CALLS[name], inputs)
+        del inputs
+        assert [tensor().shape for tensor in made if tensor() is not None] == []
+    finally:
+        gc.enable()
