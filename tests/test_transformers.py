@@ -224,6 +224,13 @@ def test_other_patterns_are_built_in_full(device):
         require_close(logits(**pattern), expected)
 
 
+@pytest.mark.parametrize("tokens", [4, 9])
+def test_chunked_attention(device, tokens):
+    settings = {"attention_chunk_size": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}
+    model, batch = random_model("llama4_text", **SIZES, **HEADS, **settings).to(device), load("llama", device)[1]
+    require_eagers_generation(model, {name: x[:, -tokens:] for name, x in batch.items()})
+
+
 @pytest.mark.parametrize("kind", ["padded", "packed"])
 def test_training_compiles_whole(device, kind):
     torch.compiler.reset()
@@ -267,15 +274,27 @@ def test_conventions_without_a_mask(device, queries, theirs, ours):
     require_close(out, pk.reference.attention(*(x.transpose(1, 2) for x in (q, k, v)), **ours))
 
 
+def test_offsets_with_a_position_bias(device):
+    (q, k, v), bias = torch.randn(3, 1, 2, 7, 32, device=device), torch.randn(1, 2, 7, 7, device=device)
+    offsets = torch.tensor([0, 3, 7], device=device)
+    out = attend(q, k, v, None, position_bias=bias, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    for part in (slice(0, 3), slice(3, 7)):
+        own = (x[:, :, part].transpose(1, 2) for x in (q, k, v))
+        require_close(out[:, part], pk.reference.attention(*own, causal=True, mask=bias[..., part, part]))
+
+
 @pytest.mark.parametrize("name", ["output_attentions", "head_mask", "indices", "block_table"])
 def test_what_is_not_implemented_raises(name):
     with pytest.raises(NotImplementedError, match=name):
         attend(*torch.zeros(3, 1, 2, 4, 32), None, **{name: True})
 
 
-def test_a_model_with_its_own_attention_is_refused():
-    with pytest.raises(NotImplementedError, match="computes with its attention mask itself"):
-        random_model("bloom", vocab_size=64, hidden_size=64, n_layer=1, n_head=2)(torch.ones(1, 4, dtype=torch.long))
+@pytest.mark.parametrize("tokens", [1, 4])
+@pytest.mark.parametrize(("kind", "error"), [("bloom", NotImplementedError), ("mpt", AttributeError)])
+def test_a_model_with_its_own_attention_is_refused(kind, error, tokens):
+    model = random_model(kind, vocab_size=64, hidden_size=64, num_hidden_layers=1, num_attention_heads=2)
+    with pytest.raises(error, match="computes with its attention mask itself"):
+        model(torch.ones(1, tokens, dtype=torch.long))
 
 
 def test_importing_portakern_imports_none_of_the_libraries():

@@ -60,12 +60,8 @@ def attend(
             )
         if seen.used_keys != k.shape[1]:
             k, v = k[:, : seen.used_keys], v[:, : seen.used_keys]
-        causal, window, mask, key_counts = (
-            seen.causal,
-            seen.window,
-            _beside(q, seen.padding),
-            _beside(q, seen.key_counts),
-        )
+        causal, window = seen.causal, seen.window
+        mask, key_counts = _beside(q, seen.mask), _beside(q, seen.key_counts)
         if cu_seq_lens_q is None:
             offsets = (seen.offsets, seen.offsets)
     elif attention_mask is None:
@@ -87,9 +83,8 @@ def attend(
     if key_counts is not None:
         raise NotImplementedError("cu_seq_lens_q cannot go with a static cache that is in use")
     if mask is not None:  # which pk.attention takes only with dense batches
-        apart = (
-            _sequence_numbers(query_offsets, q)[:, None, :, None] != _sequence_numbers(key_offsets, k)[:, None, None]
-        )
+        of_queries, of_keys = _sequence_numbers(query_offsets, q), _sequence_numbers(key_offsets, k)
+        apart = of_queries[:, None, :, None] != of_keys[:, None, None]
         mask = mask & ~apart if mask.dtype == torch.bool else mask.masked_fill(apart, -torch.inf)
         return attention(q, k, v, mask=mask, **options), None
     rows = (x.flatten(0, 1) for x in (q, k, v))

@@ -28,29 +28,33 @@ def build(
     if isinstance(attention_mask, Visibility):  # `generate` built it ahead of the forward pass
         return attention_mask
 
-    def in_full(builder: Callable[..., Any] = masking_utils.sdpa_mask) -> Any:
+    shape, is_static = (batch_size, 1, q_length, kv_length), isinstance(q_offset, torch.Tensor)
+
+    def built_by(builder: Callable[..., Any]) -> Any:
         return builder(
             batch_size=batch_size, q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset,
-            mask_function=mask_function, attention_mask=attention_mask, device=device, **hints,
+            mask_function=mask_function, attention_mask=attention_mask, device=device,
+            **{**hints, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
         )  # fmt: skip
 
-    is_static = isinstance(q_offset, torch.Tensor)
-    if hints.get("use_vmap") or (q_length == 1 and not is_static):  # the model's own overlay, or a single row
-        return in_full()
+    def in_full() -> Visibility:
+        """Wrapped, because a model with attention of its own would add a bool mask to its scores."""
+        return Visibility(shape, False, None, kv_length, mask=built_by(masking_utils.sdpa_mask))
+
+    if hints.get("use_vmap"):  # a pattern of the model's own, which it may go on to compute with
+        return built_by(masking_utils.eager_mask)
     pattern = patterns.recognise(mask_function, hints.get("local_size"), kv_offset + kv_length, device)
     if pattern is None:
         return in_full()
-
-    shape = (batch_size, 1, q_length, kv_length)
     if pattern.packed:
         if q_length != kv_length or attention_mask is not None:
             return in_full()
         offsets = _sequence_offsets(mask_function, batch_size, q_length, device)
         return Visibility(shape, pattern.causal, pattern.window, kv_length, offsets=offsets)
-    if q_length > 1 and not hints.get(
-        "allow_is_causal_skip" if pattern.causal else "allow_is_bidirectional_skip", True
-    ):
-        return in_full(masking_utils.eager_mask)  # the model asks for a tensor, to compute with
+    # This is how a model asks for a tensor. Transformers also says it of every step with a static cache.
+    may_skip = hints.get("allow_is_causal_skip" if pattern.causal else "allow_is_bidirectional_skip", True)
+    if not may_skip and not (is_static and q_length == 1):
+        return built_by(masking_utils.eager_mask)
 
     # pk.attention puts the last query at the last key.
     used_keys, key_counts, through_last_query = kv_length, None, q_offset + q_length - kv_offset
@@ -61,6 +65,8 @@ def build(
     elif pattern.causal or (pattern.window is not None and (is_static or through_last_query != kv_length)):
         return in_full()
     padding = _padding(attention_mask, kv_offset, used_keys)
+    if padding is None and not pattern.causal and pattern.window is None:
+        return None  # as for every other implementation, which models rely on
     return Visibility(shape, pattern.causal, pattern.window, used_keys, key_counts, padding)
 
 

@@ -7,6 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 
+_NOT_A_TENSOR = (
+    "this model computes with its attention mask itself, and attn_implementation='portakern' builds none: "
+    "load it with attn_implementation='sdpa' or 'eager'"
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Visibility:
@@ -17,7 +22,7 @@ class Visibility:
     window: tuple[int, int] | None
     used_keys: int  # those after them are a static cache's free places
     key_counts: torch.Tensor | None = None  # [B]: the same, where only the device knows it
-    padding: torch.Tensor | None = None  # bool [B, 1, 1, used keys]
+    mask: torch.Tensor | None = None  # bool: [B, 1, 1, used keys] for padding, or whole for a pattern with no name
     offsets: torch.Tensor | None = None  # of packed sequences, in the batch's rows laid end to end
 
     ndim = 4  # which tells Transformers that a mask is finished
@@ -25,16 +30,12 @@ class Visibility:
     def dim(self) -> int:
         return self.ndim
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"the mask has no {name!r}: {_NOT_A_TENSOR}")
+
     def __getitem__(self, index: Any) -> NoReturn:
-        _refuse()
+        raise NotImplementedError(_NOT_A_TENSOR)
 
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        _refuse()
-
-
-def _refuse() -> NoReturn:
-    raise NotImplementedError(
-        "this model computes with its attention mask itself, and attn_implementation='portakern' builds none: "
-        "load it with attn_implementation='sdpa' or 'eager'"
-    )
+        raise NotImplementedError(_NOT_A_TENSOR)
