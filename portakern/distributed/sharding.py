@@ -84,6 +84,7 @@ class Split:
 
     def local(self, name: str, x: torch.Tensor) -> torch.Tensor:
         """A plain tensor is taken to be the same on every device."""
+        x = x.detach()  # this runs below autograd
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
         return _arrived(x.redistribute(self.mesh, self._placements(self._names[name], Replicate())).to_local())
