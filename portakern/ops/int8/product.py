@@ -100,7 +100,8 @@ def _shapes(target: Target, rows: int, form: Form) -> Iterator[Tiles]:
         return
     roomy = form.accumulators == 1 and not target.bulky_operands
     height = 32 if rows <= 32 else 128 if form.accumulators == 1 else 64
-    depth = max(block, 128 if target.wave_size == 64 or height == 32 else 64)
+    usual_depth = 128 if target.wave_size == 64 or height == 32 else 64
+    depth = block if block and target.bulky_operands else max(block, usual_depth)
     yield Tiles(height, 128 if roomy and height > 32 else 64, depth, 2, 2)
 
 
