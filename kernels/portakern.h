@@ -74,6 +74,7 @@ using Multiplier = WaveMultiplier;
 #include "pk/team.h"
 #include "pk/source.h"
 #include "pk/ring.h"
+#include "pk/chiplets.h"
 
 // Who fills the rings, and when: defines pk::Pipeline.
 #if defined(PK_COPY_TMA)

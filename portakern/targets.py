@@ -21,6 +21,7 @@ class Target:
     shared_limit: int  # bytes for one block
     generation: int = 0  # of CDNA or RDNA
     multiplies_bfloat16: bool = True  # if the matrix unit does not, bf16 and fp32 products are plain arithmetic
+    chiplets: int = 1  # that take blocks in turn, each with its own cache. A wrong count costs only speed
 
     @property
     def matrix_types(self) -> tuple[str, ...]:
@@ -62,6 +63,7 @@ class Target:
             "PK_WAVE_SIZE": self.wave_size,
             "PK_SHARED_LIMIT": self.shared_limit,
             "PK_GENERATION": self.generation,
+            "PK_CHIPLETS": self.chiplets,
             "PK_MULTIPLIES_BFLOAT16": int(self.multiplies_bfloat16),
         }
 
@@ -90,8 +92,8 @@ TARGETS = {
         Target("sm_100", "nvidia", 32, "mma", "cp_async", 227 * KIB),
         Target("sm_120", "nvidia", 32, "mma", "cp_async", 99 * KIB),
         Target("gfx90a", "amd", 64, "mfma", "plain", 64 * KIB, generation=2),
-        Target("gfx942", "amd", 64, "mfma", "lds_direct", 64 * KIB, generation=3),
-        Target("gfx950", "amd", 64, "mfma", "lds_direct", 160 * KIB, generation=4),
+        Target("gfx942", "amd", 64, "mfma", "lds_direct", 64 * KIB, generation=3, chiplets=8),
+        Target("gfx950", "amd", 64, "mfma", "lds_direct", 160 * KIB, generation=4, chiplets=8),
         Target("gfx1030", "amd", 32, "plain", "plain", 64 * KIB, generation=2),
         Target("gfx1100", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
         Target("gfx1101", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),

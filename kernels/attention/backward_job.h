@@ -41,6 +41,7 @@ struct Job {
 
   static PK_DEVICE Job describe(const Args& args, pk::uint32 number) {
     const Sequences& sequences = args.sequences;
+    number = pk::by_chiplet<slices>(number, args.jobs.count);
     const auto turn = args.schedule.turn(number / slices);
     const Slot slot = FOR_KEYS ? sequences.key_slot(turn.batch, turn.rank, KEYS)
                                : sequences.query_slot(turn.batch, args.schedule.slots - 1 - turn.rank, QUERIES);

@@ -38,6 +38,8 @@ struct Job {
 
   static PK_DEVICE Job describe(const Args& args, pk::uint32 number) {
     const pk::uint32 splits = SPLIT ? args.splits : 1;
+    constexpr int sharing_keys = SPLIT ? SLICES : SLICES * GROUP / heads_in_tile;
+    number = pk::by_chiplet<sharing_keys>(number, args.jobs.count);
     const auto turn = args.schedule.turn(number / (splits * SLICES));
     const Slot slot =
         args.sequences.query_slot(turn.batch, args.schedule.slots - 1 - turn.rank, QUERIES, heads_in_tile);

@@ -7,7 +7,9 @@ struct Job {
   // Jobs sweep a band of rows column by column, so that those running together share their operands in the cache.
   static PK_DEVICE Job describe(pk::uint32 number, int rows, int cols, int depth, pk::uint32 splits = 1) {
     constexpr pk::uint32 band = 2048 / ROWS;
-    const pk::uint32 tile = number / splits, down = pk::ceil_div(rows, ROWS), across = pk::ceil_div(cols, COLS);
+    const pk::uint32 down = pk::ceil_div(rows, ROWS), across = pk::ceil_div(cols, COLS);
+    number = pk::by_chiplet<64>(number, down * across * splits);  // about as many as a chiplet runs at once
+    const pk::uint32 tile = number / splits;
     const pk::uint32 first = tile / (band * across) * band, within = tile - first * across;
     const pk::uint32 height = pk::min(+band, down - first), split = number % splits, steps = pk::ceil_div(depth, DEPTH);
     const int begin = steps * split / splits, end = steps * (split + 1) / splits;

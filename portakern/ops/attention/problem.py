@@ -80,6 +80,7 @@ class Problem:
 
     def section(self, site: Site, head_bytes: int, heads: int, jobs_per_head: int, grain: int = 1) -> int:
         """How many heads' jobs run together: as many as the cache holds, but enough to even out their lengths."""
+        grain *= site.target.chiplets  # a head's jobs then all fall to one of them
         cached = site.device.cache_bytes // 2 // max(head_bytes, 1) * grain
         balanced = plans.round_up(plans.ceil_div(2 * site.device.multiprocessors, max(jobs_per_head, 1)), grain)
         total = max(self.batch * heads, 1)
