@@ -36,11 +36,13 @@ struct Atom : detail::KnownLayoutAtom<detail::AmdLayout> {
   using KnownLayoutAtom::KnownLayoutAtom;
   static constexpr bool multiplies_float = false;
 
-  // A swizzled address is no constant offset from another, so each would be kept in a register across the main loop.
-  template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
-    int anew = lane;
-    if constexpr (!duplicates) isa::pin(anew);  // whole lines need few addresses
-    return KnownLayoutAtom(anew & (wave_size - 1)).template load<S, KMajor>(tile, line, k);
+  // CDNA's operands are 8 bytes a lane, and such loads reach only half of the banks. These fetch two at once.
+  template <class T> static constexpr int wide_depth = depth<T> * sharers / 2;
+  template <class Tile> PK_DEVICE auto load_wide(const Tile& tile, int line, int k) const {
+    constexpr int width = vector_size<typename Tile::Element>;
+    auto both = load_vector<width>(tile.at(line, k, uint32(lane) % 16, uint32(lane) / 16 * width));
+    isa::keep_together(both.word);
+    return both;
   }
 
   template <class T, Side S> PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
@@ -60,15 +62,11 @@ struct Atom : detail::KnownLayoutAtom<detail::AmdLayout> {
 
   template <class T, int N>
   PK_DEVICE void mma(Sum<T> (&sum)[elements], const Vector<T, N>& a, const Vector<T, N>& b) const {
-    if constexpr (is_same<T, half>) {
-      isa::product_f16(sum, b.word, a.word);
-    } else if constexpr (is_same<T, bfloat16>) {
-      isa::product_bf16(sum, b.word, a.word);
-    } else {
-      constexpr int words = Vector<T, N>::words;
-      constexpr bool takes_32 = wave_size == 64 && PK_GENERATION >= 3;  // the others take 16 at a time
-      PK_UNROLL for (int w = 0; w < words; w += takes_32 ? words : words / 2)
-        isa::product_i8(sum, b.word + w, a.word + w);
+    constexpr bool halves = is_same<T, int8> && !(wave_size == 64 && PK_GENERATION >= 3);  // 16 at a time, not 32
+    PK_UNROLL for (int w = 0; w < Vector<T, N>::words; w += Operand<T, Side::left>::words / (1 + halves)) {
+      if constexpr (is_same<T, half>) isa::product_f16(sum, b.word + w, a.word + w);
+      else if constexpr (is_same<T, bfloat16>) isa::product_bf16(sum, b.word + w, a.word + w);
+      else isa::product_i8(sum, b.word + w, a.word + w);
     }
   }
 };

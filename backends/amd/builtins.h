@@ -15,7 +15,14 @@ template <class T> PK_DEVICE T as(const void* registers) {
 // The value is computed here, and the optimiser forgets what it knew of it. No instruction comes of this.
 template <class T> PK_DEVICE void pin(T& value) { asm volatile("" : "+v"(value)); }
 
-// The same where registers are short: RDNA has half of CDNA's.
+// Keeps a load of these words from being cut into two, one for each user.
+PK_DEVICE void keep_together(uint32 (&words)[4]) {
+  auto together = as<Native<uint32, 4>>(words);
+  asm("" : "+v"(together));
+  __builtin_memcpy(words, &together, sizeof(together));
+}
+
+// As pin(), where registers are short: RDNA has half of CDNA's.
 #define PK_PIN(value) \
   if constexpr (pk::wave_size == 32) pk::isa::pin(value)
 

@@ -8,10 +8,12 @@
 #define PK_MEMCPY __builtin_memcpy
 #define PK_GLOBAL_TABLE __attribute__((device)) constexpr
 
-// A compute unit has four SIMDs, and the register budget is stated as waves on each.
+// A compute unit has four SIMDs, and the register budget is stated as waves on each. With fewer than two, CDNA would
+// keep sums in its second register file, and copy each one out and back for any arithmetic.
+#define PK_WAVES_ON_SIMD(threads) pk::max(((threads) - 1) / (4 * PK_WAVE_SIZE) + 1, PK_WAVE_SIZE / 32)
 #define PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                         \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads),                           \
-                            amdgpu_waves_per_eu(((threads) * (resident_blocks) - 1) / (4 * PK_WAVE_SIZE) + 1))) \
+                            amdgpu_waves_per_eu(PK_WAVES_ON_SIMD((threads) * (resident_blocks)))))     \
   void name(const Args args) {                                                                         \
     pk_body_##name(args, *pk::dynamic_shared<Shared>());                                               \
   }
@@ -30,7 +32,16 @@ constexpr int vendor_int8_k = 32;  // the least that CDNA 3 has
 
 #include "pk/base.h"
 #include "amd/builtins.h"
+
+#if PK_WAVE_SIZE == 64 && PK_GENERATION >= 4
+namespace pk::detail {
+PK_DEVICE uint32 round_to_bfloat2(float low, float high) {
+  return bit_cast<uint32>(__builtin_convertvector(isa::Native<float, 2>{low, high}, isa::Native<__bf16, 2>));
+}
+}  // namespace pk::detail
+#else
 #include "common/software_bfloat16.h"
+#endif
 
 extern __attribute__((shared, aligned(1024))) unsigned char pk_dynamic_shared[];
 
@@ -80,7 +91,7 @@ PK_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __builtin_amdgcn_
 PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return shuffle(value, lane_index() ^ mask); }
 PK_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 PK_DEVICE void sync_first_threads(int) { sync_block(); }  // no block has other threads here
-PK_DEVICE void expect_aligned(const void*, int) {}
+PK_DEVICE void note_access(const void*, int, bool) {}
 
 PK_DEVICE float half_to_float(uint16 bits) { return bit_cast<_Float16>(bits); }
 PK_DEVICE uint32 round_to_half2(float low, float high) {

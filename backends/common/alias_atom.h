@@ -80,6 +80,7 @@ struct Atom : detail::LearntCoordinates {
   // Any element may be in any row, so each gets a slot of its own.
   static constexpr int elements = Accumulator<half>::num_elements, slots = elements, run = 1;
   template <class T> static constexpr int depth = wmma_k<T>;
+  template <class T> static constexpr int wide_depth = depth<T>;
   template <class T> static constexpr bool reads_swizzled = is_same<T, float> || is_plain<T>;  // never fragments
   static PK_DEVICE constexpr int slot(int e) { return e; }
   static PK_DEVICE constexpr int first_element(int slot) { return slot; }

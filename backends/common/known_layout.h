@@ -8,6 +8,7 @@ namespace pk::detail {
 
 template <class Layout> struct KnownLayoutAtom : Layout {
   template <class T> static constexpr int depth = sizeof(T) == 1 ? 32 : 16;
+  template <class T> static constexpr int wide_depth = depth<T>;  // if more, there is a load_wide()
   template <class T> static constexpr bool reads_swizzled = true;
   template <class T, Side S> using Operand = Vector<T, Layout::template count<T, S>>;
 
@@ -37,12 +38,16 @@ template <class Layout> struct KnownLayoutAtom : Layout {
       Operand<T, S> operand;
       PK_UNROLL for (int e = 0; e < operand.size; e += run) {
         const auto part = load_vector<run>(
-            tile.at(line + Layout::template line<T, S>(lane, e), k + Layout::template k<T, S>(lane, e)));
+            tile.at(line, k, Layout::template line<T, S>(lane, e), Layout::template k<T, S>(lane, e)));
         PK_UNROLL for (int w = 0; w < part.words; ++w) operand.word[e / per_word + w] = part.word[w];
       }
       return operand;
     } else {
-      return gather<T, S>([&](int i, int j) { return *tile.at(k + j, line + i); });
+      return gather<T, S>([&](int i, int j) {
+        const T* element = tile.at(k, line, j, i);
+        note_access(element, sizeof(T), false);
+        return *element;
+      });
     }
   }
 };

@@ -41,17 +41,18 @@ class WaveMultiplier {
   template <bool Add, int Begin, int End, class Acc, class A, class B>
   PK_DEVICE void start(Acc& sum, const A& a, const B& b, Placement place) const {
     using T = typename B::Element;
-    constexpr int depth = Atom::depth<T>;
+    constexpr bool wide = B::is_transposed && is_k_major<A>() && !splits<T> && (Begin | End) % Atom::wide_depth<T> == 0;
+    constexpr int depth = wide ? Atom::wide_depth<T> : Atom::depth<T>;
     if constexpr (!Add) sum = {};
     PK_UNROLL for (int k = Begin; k < End; k += depth) {
       const auto left_block = [&](int i) {
         if constexpr (in_registers<A>) return a.x[i][k / depth];
-        else return load<Side::left, !A::is_transposed>(a.stored(), place.row + i * place.row_step, k);
+        else return load<Side::left, !A::is_transposed, depth>(a.stored(), place.row + i * place.row_step, k);
       };
       decltype(left_block(0)) left[Acc::row_blocks];
       PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i) left[i] = left_block(i);
       PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j) {
-        const auto right = load<Side::right, B::is_transposed>(b.stored(), place.col + 16 * j, k);
+        const auto right = load<Side::right, B::is_transposed, depth>(b.stored(), place.col + 16 * j, k);
         PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i) mma(sum.x[i][j], left[i], right);
       }
     }
@@ -66,8 +67,16 @@ class WaveMultiplier {
   static PK_DEVICE void add(float* to, const float* values) { atomic_add(to, *values); }
 
  private:
-  template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
-    if constexpr (splits<typename Tile::Element>) {
+  template <class A> static PK_DEVICE constexpr bool is_k_major() {
+    if constexpr (in_registers<A>) return false;
+    else return !A::is_transposed;
+  }
+
+  template <Side S, bool KMajor, int Depth, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
+    if constexpr (Depth > Atom::depth<typename Tile::Element>) {
+      const Select<KMajor, Atom, void>& wide_atom = atom;  // dependent, as only some atoms have the function
+      return wide_atom.load_wide(tile, line, k);
+    } else if constexpr (splits<typename Tile::Element>) {
       float block[Atom::elements];
       PK_UNROLL for (int e = 0; e < Atom::elements; ++e) {
         const int i = line + atom.row(e), j = k + atom.col(e);

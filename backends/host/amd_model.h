@@ -59,6 +59,7 @@ inline void product_bf16(float* d, const uint32* a, const uint32* b) { amd_produ
 inline void product_i8(int* d, const uint32* a, const uint32* b) { amd_product<Input::s8>(d, a, b); }
 
 template <class T> void pin(T&) {}
+inline void keep_together(uint32 (&)[4]) {}
 
 constexpr int lds_load_bytes = PK_GENERATION >= 4 ? 16 : 4;
 

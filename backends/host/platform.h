@@ -15,7 +15,7 @@
   __attribute__((visibility("default"))) pk::detail::Manifest pk_manifest = __VA_ARGS__; \
   __attribute__((visibility("default"))) pk::host::Entry pk_host_entry = {               \
       [](void* const* pk_parameters) { pk::host::call(name, pk_parameters); },           \
-      [] { return &pk::host::current_lane; }};                                           \
+      [] { return &pk::host::current_lane; }, &pk::host::counts_banks};                  \
   }
 
 #include "pk/base.h"
@@ -26,6 +26,7 @@
 namespace pk::host {
 
 static thread_local Lane* current_lane;
+static bool counts_banks;
 
 inline Lane& lane() { return *current_lane; }
 
@@ -115,6 +116,11 @@ inline void sync_first_threads(int threads) { host::lane().services->barrier(hos
 
 inline void expect_aligned(const void* address, int bytes) {
   if (reinterpret_cast<uint64>(address) % bytes) host::require(false, "misaligned vector access");
+}
+
+inline void note_access(const void* address, int bytes, bool writes) {
+  expect_aligned(address, bytes);
+  if (host::counts_banks) host::lane().services->access(host::lane(), address, bytes, writes);
 }
 
 }  // namespace detail

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -19,10 +20,16 @@
 #include <unordered_map>
 #include <vector>
 
+#include "host/banks.h"
 #include "host/fiber.h"
 #include "host/rendezvous.h"
 
 namespace pk::host {
+
+extern "C" {
+__attribute__((visibility("default"))) BankTotals* pk_bank_totals;  // null unless someone is counting
+}
+
 namespace {
 
 constexpr int poison = 0xff;  // NaN in every float format
@@ -32,6 +39,7 @@ class Worker;
 
 struct Task : Lane {
   Worker* worker;
+  int meetings;
   Fiber fiber;
 };
 
@@ -81,6 +89,7 @@ class Worker {
       block_[0] = block % grid.blocks[0], block_[1] = block % plane / grid.blocks[0], block_[2] = block / plane;
       random_.seed(grid.shuffle_seed + block);
       run_block();
+      if (pk_bank_totals) banks_.add_to(*pk_bank_totals);
     }
     if (!error_.empty()) progress.next_block = blocks;
     return error_;
@@ -99,7 +108,7 @@ class Worker {
     for (int n = running_ - 1; n >= 0; --n) {
       Task& task = *tasks_[n];
       task.services = &services, task.grid = grid_, task.block = block_, task.shared = shared_, task.worker = this;
-      task.number = n;
+      task.number = n, task.meetings = 0;
       task.thread[0] = n % size[0], task.thread[1] = n / size[0] % size[1], task.thread[2] = n / (size[0] * size[1]);
       task.copy_groups_closed = task.copy_groups_landed = task.products_queued = 0;
       task.fiber.start(run_lane, n);
@@ -163,7 +172,7 @@ class Worker {
   void meet(Task& task, void* argument, Collective step) {
     Wave& wave = wave_of(task);
     if (!wave.waiting.empty() && wave.step != step) fail(task, "the lanes of a wave made different wave-wide calls");
-    wave.step = step;
+    wave.step = step, ++task.meetings;
     wave.arguments[task.number & (grid_->wave_size - 1)] = argument;
     wave.waiting.push_back(&task);
     open_if_complete(wave);
@@ -175,7 +184,7 @@ class Worker {
     Barrier& barrier = barriers_[id];
     if (barrier.arrived && barrier.expected != threads) fail(task, "lanes disagree on a barrier's thread count");
     barrier.expected = threads;
-    ++barrier.arrived;
+    ++barrier.arrived, ++task.meetings;
     if (wait) barrier.waiting.push_back(&task);
     open_if_complete(barrier);
     if (wait) run_next(task.fiber);
@@ -217,6 +226,12 @@ class Worker {
       fail(task, "another block of the cluster ended before it gathered");
   }
 
+  void access(Task& task, const void* address, int bytes, bool writes) {
+    const auto offset = reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(shared_);
+    if (offset >= std::uintptr_t(grid_->shared_bytes)) return;
+    banks_.note(task.number / grid_->wave_size, task.number % grid_->wave_size, task.meetings, offset, bytes, writes);
+  }
+
   void fail(Task& task, const char* why) {
     report("thread " + std::to_string(task.number) + ": " + why);
     task.fiber.switch_to(home_);
@@ -244,13 +259,14 @@ class Worker {
   Tasks ready_;
   std::unordered_map<const void*, Tasks> sleepers_;
   std::unordered_map<Key, DeferredWrites> deferred_;
+  BankCounter banks_;
   std::minstd_rand random_;
   std::string error_;
 };
 
 const Services Worker::services = {serve<&Worker::meet>,  serve<&Worker::barrier>, serve<&Worker::sleep>,
                                    serve<&Worker::wake>,  serve<&Worker::defer>,   serve<&Worker::land>,
-                                   serve<&Worker::gather>, serve<&Worker::fail>};
+                                   serve<&Worker::gather>, serve<&Worker::access>, serve<&Worker::fail>};
 
 // Mapping a block's stacks costs more than most launches, so workers are kept.
 class WorkerPool {
@@ -281,6 +297,7 @@ class WorkerPool {
 // Returns 0, or 1 with the reason in `message`.
 extern "C" __attribute__((visibility("default"))) int pk_launch(const Entry* entry, const Grid* grid,
                                                                 void* const* parameters, char* message, int capacity) {
+  *entry->counts_banks = pk_bank_totals;
   Progress progress{{0}, Rendezvous(grid->cluster_blocks)};
   std::vector<std::string> errors(grid->workers);
   const auto work = [&](int n) {

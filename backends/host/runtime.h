@@ -29,6 +29,8 @@ struct Services {
   void (*land)(Lane&, Key);
   // One lane of each block in the cluster gives `bytes`, and gets them all.
   void (*gather)(Lane&, void* all, const void* mine, int bytes);
+  // Counts the access if it is to shared memory.
+  void (*access)(Lane&, const void* address, int bytes, bool writes);
   // Ends the launch with an error. Never returns.
   void (*fail)(Lane&, const char* why);
 };
@@ -48,6 +50,7 @@ struct Lane {
 struct Entry {
   void (*run)(void* const* parameters);
   Lane** (*current_lane)();  // this system thread's variable
+  bool* counts_banks;
 };
 
 }  // namespace pk::host

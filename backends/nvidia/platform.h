@@ -78,7 +78,7 @@ PK_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __shfl_sync(~0u, 
 PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 PK_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 PK_DEVICE void sync_first_threads(int threads) { isa::barrier_sync(1, threads); }
-PK_DEVICE void expect_aligned(const void*, int) {}
+PK_DEVICE void note_access(const void*, int, bool) {}
 
 PK_DEVICE float half_to_float(uint16 bits) {
   float x;

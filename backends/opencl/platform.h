@@ -88,7 +88,7 @@ namespace detail {
 PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return shuffle(value, lane_index() ^ mask); }
 PK_DEVICE int uniform(int value) { return value; }
 PK_DEVICE void sync_first_threads(int) { sync_block(); }  // no block has other threads here
-PK_DEVICE void expect_aligned(const void*, int) {}
+PK_DEVICE void note_access(const void*, int, bool) {}
 
 }  // namespace detail
 }  // namespace pk

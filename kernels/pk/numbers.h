@@ -105,12 +105,12 @@ template <class T> PK_DEVICE bool is_aligned(const T* address, int bytes) {
 // The address must be aligned to the vector's size, or to 16 bytes if that is less.
 template <int N, class T> PK_DEVICE Vector<Plain<T>, N> load_vector(T* from) {
   using V = Vector<Plain<T>, N>;
-  detail::expect_aligned(from, alignof(V));
+  detail::note_access(from, alignof(V), false);
   return *reinterpret_cast<const V*>(from);
 }
 
 template <class T, int N> PK_DEVICE void store_vector(T* to, const Vector<T, N>& v) {
-  detail::expect_aligned(to, alignof(Vector<T, N>));
+  detail::note_access(to, alignof(Vector<T, N>), true);
   *reinterpret_cast<Vector<T, N>*>(to) = v;
 }
 

@@ -19,7 +19,7 @@ from portakern.errors import CompileError, ToolchainError
 from portakern.targets import Target
 
 # A lambda that is not inlined keeps the tiles that it captures in scratch memory.
-OPTIONS = ("-std=c++17", "-O3", "-fno-strict-aliasing", "-mllvm", "-inline-threshold=100000")
+OPTIONS = ("-std=c++17", "-O3", "-munsafe-fp-atomics", "-fno-strict-aliasing", "-mllvm", "-inline-threshold=100000")
 
 # hiprtcVersion() gives the interface's version, which is the same in every release. So the compiler is asked.
 _VERSION_SOURCE = """

@@ -38,7 +38,6 @@ class CodeObject:
         (kernel,) = metadata["amdhsa.kernels"]
         self._arguments = kernel.get(".args", [])
         self.registers: int = kernel[".vgpr_count"]
-        self.accumulation_registers: int = kernel.get(".agpr_count", 0)
 
         symbols = {symbol.name: symbol for symbol in elf.get_section_by_name(".dynsym").iter_symbols()}
         descriptor = symbols[kernel[".symbol"]]["st_value"]

@@ -26,9 +26,9 @@ _MOST_WORKERS = 16  # each maps a stack for every lane of a block, and a process
 def runtime() -> Any:
     """What runs a grid. It is compiled on first use, as a kernel is."""
     source = (sources.BACKENDS / "host" / "runtime.cpp").read_text(encoding="utf-8")
-    launch = shared_objects.load(compilers.native(targets.HOST).build(source, targets.HOST).image).pk_launch
-    launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int]
-    return launch
+    library = shared_objects.load(compilers.native(targets.HOST).build(source, targets.HOST).image)
+    library.pk_launch.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int]
+    return library
 
 
 class HostDevice(Device):
@@ -63,7 +63,7 @@ class HostFunction(Function):
         self._cluster = ctypes.c_int.in_dll(library, "pk_cluster_blocks").value if clustered else 1
 
     def launcher(self, geometry: Geometry) -> Callable[[int], None]:
-        device, run = self._device, runtime()
+        device, run = self._device, runtime().pk_launch
         fixed = (*geometry.grid, *geometry.block, device.target.wave_size, geometry.shared_bytes)
         blocks = geometry.grid[0] * geometry.grid[1] * geometry.grid[2]
         if self._cluster > 1 and (blocks % self._cluster or blocks != geometry.grid[0]):

@@ -20,7 +20,6 @@ import numpy as np
 import torch
 
 from portakern import compilers
-from portakern.cache import Binary
 from portakern.compilers import hip_clang
 from portakern.drivers import staging
 from portakern.drivers.base import Device, Extent, Function, Geometry
@@ -33,8 +32,6 @@ FAMILIES = {"gfx942": "cdna", "gfx1100": "rdna3", "gfx1201": "rdna4"}  # the sim
 SECONDS_FOR_A_LAUNCH = 300.0  # the first one also compiles the simulator's instructions
 
 _SOURCE = Path("test", "mockgpu", "amd", "emu.py")
-# A block of 512 threads leaves a lane 256 registers, and the compiler then keeps them all as ordinary ones.
-_WIDER_BOUND = "#define amdgpu_flat_work_group_size(least, most) amdgpu_flat_work_group_size(least, 512)\n"
 _GUARD_BYTES = 4 * KIB
 _POISON = 0xFF  # NaN in every float format
 
@@ -140,10 +137,9 @@ class SimulatedDevice(Device):
         self.target, self.name = target, f"{target.name} on tinygrad's simulator"
         self.worker = _worker(find_checkout(checkout))
         self.departures: set[str] = set()  # how the code that ran differs from what a GPU gets
-        self.rebuilt: set[bytes] = set()
 
     def compiler(self) -> compilers.Compiler:
-        return _ForSimulator(self, compilers.native(self.target))
+        return compilers.native(self.target)
 
     def load(self, image: bytes, name: str, manifest: Manifest) -> Function:
         return SimulatedFunction(self, image, name, manifest)
@@ -155,38 +151,10 @@ class SimulatedDevice(Device):
         return {**program, "code": memory}, changes
 
 
-class _ForSimulator(compilers.Compiler):
-    """Gives the shipped build, unless the simulator cannot run that one for its use of accumulation registers."""
-
-    def __init__(self, device: SimulatedDevice, real: compilers.Compiler) -> None:
-        self._device, self._real = device, real
-        self.platform, self.suffix, self.identity = real.platform, real.suffix, real.identity
-
-    def options(self, target: Target) -> list[str]:
-        return self._real.options(target)
-
-    def compile(self, source: str, options: list[str]) -> Binary:
-        return self._real.compile(source, options)
-
-    def build(self, source: str, target: Target) -> Binary:
-        shipped = self._real.build(source, target)
-        code = CodeObject(shipped.image)
-        if code.accumulation_registers:
-            try:
-                self._device.prepare(code)
-            except NotImplementedError:
-                rebuilt = self._real.build(_WIDER_BOUND + source, target)
-                self._device.rebuilt.add(rebuilt.image)
-                return rebuilt
-        return shipped
-
-
 class SimulatedFunction(Function):
     def __init__(self, device: SimulatedDevice, image: bytes, name: str, manifest: Manifest) -> None:
         self._device, self._code, self._name, self._manifest = device, CodeObject(image), name, manifest
         self._program, self._departures = device.prepare(self._code)
-        if image in device.rebuilt:
-            self._departures.add("rebuilt with a launch bound of 512, to keep it off accumulation registers")
 
     def launcher(self, geometry: Geometry) -> Callable[[int], None]:
         return self.launcher_for(geometry, ())
