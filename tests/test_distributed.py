@@ -8,6 +8,7 @@ import functools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -95,6 +96,9 @@ def dtensors():
 
     for check in (attention_by_parts, dropout_by_parts, rows_by_parts, int8_by_parts):
         check(cut)
+    if mesh.device_type == "cpu":
+        page = (Path(__file__).parents[1] / "docs" / "distributed.md").read_text(encoding="utf-8")
+        exec(page.split("```python\n")[1].split("```")[0], {})
 
 
 def attention_by_parts(cut):
@@ -107,7 +111,7 @@ def attention_by_parts(cut):
             "kv_lens": torch.tensor([9, 4, 7]),
         }
         require_same(pk.attention, *qkv, dims=[dim], causal=True, return_lse=True, **extras)
-    # One key head serves every part. Two key heads of three queries each cannot be cut at the same places as three.
+    # One key head serves every part. Three cannot be halved without cutting a group.
     require_same(pk.attention, cut(q[:, :, :2], 2), cut(k[:, :, :1], None), cut(v[:, :, :1], None), dims=[2])
     uneven = cut(normal(1, 9, 6, 32), 2), cut(normal(1, 9, 3, 32), 2), cut(normal(1, 9, 3, 32), 2)
     require_same(pk.attention, *uneven, dims=[None], transfers=3)

@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 WITH_EXAMPLES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("tutorial", "header", "attention", "softmax", "int8", "inverse")),
+    *(f"docs/{name}.md" for name in ("tutorial", "header", "attention", "softmax", "int8", "inverse", "integrations")),
 ]
 
 
