@@ -10,12 +10,15 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from portakern import cache, targets
 from portakern.drivers.base import Device
+
+if TYPE_CHECKING:
+    from portakern.tuning import Trial
 
 LOWERINGS = ("auto", "alias", "mma")
 LEAST_SHARED_LIMIT = 48 * targets.KIB
@@ -31,6 +34,7 @@ class Settings:
     simulator: Path | None = None  # a checkout of tinygrad, to run `emulate`'s machine code in place of the host
     device: Device | None = None  # serves CPU tensors in place of all those, to warm the cache
     shuffle_lanes: int = 0
+    trial: Trial | None = None  # of other tiles than the rule's
     allocate: Callable[..., torch.Tensor] = torch.empty  # the suite puts guards round the ops' results
 
 

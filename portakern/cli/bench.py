@@ -9,8 +9,8 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from portakern import bench, dispatch
-from portakern.bench import measure, plot
+from portakern import bench, dispatch, tuning
+from portakern.bench import measure, plot, tune
 from portakern.cli import common
 
 PlotOption = Annotated[
@@ -18,6 +18,9 @@ PlotOption = Annotated[
 ]
 ModelsOption = Annotated[
     bool, typer.Option("--models", help="Only whole models, and any --op: GPT-2's training step and Llama's prefill.")
+]
+TuneOption = Annotated[
+    bool, typer.Option("--tune", help="Time other tiles for attention and int8 instead, and remember the winners.")
 ]
 
 
@@ -50,18 +53,48 @@ def _figures(row: measure.Result, peers: list[str]) -> list[str]:
     return [f"{row.microseconds:.1f}", row.rate, *against]
 
 
+def run_tuning(workloads: list[tune.Workload], device: torch.device, as_json: bool) -> None:
+    """Saves after each workload, so that an interrupted run loses little."""
+    outcomes = []
+    try:
+        tuning.remember({})  # a file that cannot be kept is found now, and not after minutes
+        for workload in track(workloads, "tuning", console=Console(stderr=True), transient=True):
+            outcomes.append(outcome := tune.tune(workload, device))
+            if outcome.microseconds:
+                tuning.remember({outcome.decision: outcome.winner})
+    except (OSError, ValueError) as error:
+        common.fail(str(error), common.CHECK_FAILED, as_json)
+
+    if as_json:
+        common.print_json({"file": str(tuning.path()), "workloads": [vars(outcome) for outcome in outcomes]})
+    else:
+        cells = ([o.label, str(len(o.microseconds)), o.winner or "the rule's", f"{o.gain:.2f}x"] for o in outcomes)
+        common.print_table(f"Kept in {tuning.path()}", ("kernel", "tiles timed", "winner", "gain"), cells)
+        for outcome in outcomes:
+            for tiles, why in outcome.rejected.items():
+                print(f"  {outcome.label}, {tiles}: {why}")
+    if any(why.startswith("WRONG") for outcome in outcomes for why in outcome.rejected.values()):
+        raise typer.Exit(common.CHECK_FAILED)
+
+
 def command(
     ops: common.OpsOption = None,
     models: ModelsOption = False,
     plot_file: PlotOption = None,
+    tunes: TuneOption = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """Time the ops and whole models beside the peers that are installed. Above 1x, portakern is the faster."""
     if plot_file and (plot_file.suffix.lower() not in (".png", ".svg", ".pdf") or not plot_file.parent.is_dir()):
         raise typer.BadParameter("must be a .png, .svg or .pdf file in a folder that exists", param_hint="--plot")
+    workloads = [workload for op in common.chosen_ops(ops) for workload in tune.WORKLOADS.get(op, ())]
+    if tunes and (models or plot_file or not workloads):
+        raise typer.BadParameter("takes only --json, and an --op of attention or int8", param_hint="--tune")
     device = common.best_device()
     if device.type == "cpu":
         common.fail("bench needs a GPU, and torch sees none; `portakern probe` says why.", common.CHECK_FAILED, as_json)
+    if tunes:
+        return run_tuning(workloads, device, as_json)
     site, figure = dispatch.site_of(device), plot_file and plot.new_figure()
     rows = chosen_rows(ops, models)
     results = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -95,9 +95,12 @@ def scratch_bytes(waves: int) -> int:
     return waves * 2 * KIB
 
 
-def first_that_fits(tilings: Iterable[_Tiling], shared_bytes: Callable[[_Tiling], int], target: Target) -> _Tiling:
+def that_fit(tilings: Iterable[_Tiling], shared_bytes: Callable[[_Tiling], int], target: Target) -> Iterator[_Tiling]:
     barriers = ALIGNMENT_BYTES if target.persistent_blocks else 0
-    for tiling in tilings:
-        if shared_bytes(tiling) + barriers <= target.shared_limit:
-            return tiling
+    return (tiling for tiling in tilings if shared_bytes(tiling) + barriers <= target.shared_limit)
+
+
+def first_that_fits(tilings: Iterable[_Tiling], shared_bytes: Callable[[_Tiling], int], target: Target) -> _Tiling:
+    for tiling in that_fit(tilings, shared_bytes, target):
+        return tiling
     raise NotImplementedError(f"no tile for this problem fits in {target.shared_limit} bytes of shared memory")

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+from portakern import tuning
 from portakern.ops import plans
 from portakern.ops.attention.problem import Problem
 from portakern.targets import Target
 
 FEW_ROWS = 64  # up to here a tile is mostly idle, and the memory sets the pace
+_MOST_SUMS = 192  # in a lane's registers
 
 
 @dataclass(frozen=True)
@@ -48,15 +52,30 @@ class BackwardTiles:
         return tiles + statistics + plans.scratch_bytes(self.waves)
 
 
+_Tiles = TypeVar("_Tiles", ForwardTiles, BackwardTiles)
+
+
 def forward_tiles(target: Target, problem: Problem, rows: int) -> ForwardTiles:
     """`rows` is how many a sequence usually has."""
-    tilings = _forward_tilings(target, problem, rows)
-    return plans.first_that_fits(tilings, lambda tiles: tiles.shared_bytes(problem.dtype.itemsize), target)
+    kind = "attention forward" if rows > FEW_ROWS else "attention decode"
+    return _chosen(kind, target, problem, _forward_tilings(target, problem, rows), _forward_candidates)
 
 
 def backward_tiles(target: Target, problem: Problem) -> BackwardTiles:
-    tilings = _backward_tilings(target, problem)
-    return plans.first_that_fits(tilings, lambda tiles: tiles.shared_bytes(problem.dtype.itemsize), target)
+    return _chosen("attention backward", target, problem, _backward_tilings(target, problem), _backward_candidates)
+
+
+def _chosen(
+    kind: str, target: Target, problem: Problem, tilings: Iterator[_Tiles],
+    candidates: Callable[[Target, _Tiles], Iterator[_Tiles]],
+) -> _Tiles:  # fmt: skip
+    def size(tiles: _Tiles) -> int:
+        return tiles.shared_bytes(problem.dtype.itemsize)
+
+    ruled = plans.first_that_fits(tilings, size, target)
+    if problem.is_intricate or problem.dtype.itemsize == 4:  # these need other registers than a tuned call did
+        return ruled
+    return tuning.choose(kind, target, "16-bit", ruled, lambda: plans.that_fit(candidates(target, ruled), size, target))
 
 
 def _forward_tilings(target: Target, problem: Problem, rows: int) -> Iterator[ForwardTiles]:
@@ -109,3 +128,22 @@ def _backward_tilings(target: Target, problem: Problem) -> Iterator[BackwardTile
     yield from (BackwardTiles(head, width, 16, 16 * waves, waves) for waves in (4, 2, 1))
     if is_float and not target.persistent_blocks:
         yield BackwardTiles(head, width, 16, 64, 4, key_stages=0)
+
+
+def _stage_counts(target: Target) -> tuple[int, ...]:
+    return (2, 3) if target.asynchronous_products else (1,) if target.prefetches_in_registers else (1, 2)
+
+
+def _forward_candidates(target: Target, ruled: ForwardTiles) -> Iterator[ForwardTiles]:
+    rows_of_wave = (16,) if target.asynchronous_products else (16, 32)
+    for waves, rows, keys, stages in itertools.product((4, 8), rows_of_wave, (32, 64, 128), _stage_counts(target)):
+        if rows * (ruled.value_size + keys) <= _MOST_SUMS * target.wave_size:
+            yield replace(ruled, queries=waves * rows, keys=keys, waves=waves, stages=stages)
+
+
+def _backward_candidates(target: Target, ruled: BackwardTiles) -> Iterator[BackwardTiles]:
+    heights = (64, 128) if target.asynchronous_products else (16, 32, 64)
+    for waves, queries, stages in itertools.product((4, 8), heights, _stage_counts(target)):
+        shares_query_sums = queries * ruled.slice >= 16 * 16 * waves
+        if shares_query_sums and 16 * 2 * (ruled.slice + queries) <= _MOST_SUMS * target.wave_size:
+            yield replace(ruled, queries=queries, keys=16 * waves, waves=waves, query_stages=stages)

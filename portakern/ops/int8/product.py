@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
+from portakern import tuning
 from portakern.dispatch import Site
 from portakern.kernel import Kernel
 from portakern.ops import partial_sums, plans
@@ -15,6 +17,7 @@ from portakern.targets import Target
 
 OVERFLOWING_DEPTH = 2**31 // 128**2
 _MOST_STAGES = 12
+_MOST_SUMS = 128  # in a lane's registers
 _LEAST_STEPS_IN_SPLIT = 8
 
 
@@ -74,10 +77,12 @@ class Choice:
             """Rounds of jobs, each as long as its tile is wide, and some more for loading the left factor."""
             return plans.ceil_div(jobs(tiles), multiprocessors) * (tiles.cols + tiles.rows // 2)
 
-        shapes = sorted(_shapes(target, M, form), key=cost)
-        deepest = _MOST_STAGES if target.persistent_blocks else 1 if target.prefetches_in_registers else 4
-        tilings = (replace(tiles, stages=stages) for tiles in shapes for stages in range(deepest, 0, -1))
-        self.form, self.tiles = form, plans.first_that_fits(tilings, lambda tiles: tiles.shared_bytes(form), target)
+        tilings = _deepest(sorted(_shapes(target, M, form), key=cost), target, form)
+        ruled = plans.first_that_fits(tilings, lambda tiles: tiles.shared_bytes(form), target)
+        self.form = form
+        self.tiles = tuning.choose(
+            "int8", target, str(form), ruled, lambda: _deepest(_candidates(target, ruled, form), target, form)
+        )
         most_splits = K // min(self.tiles.depth, 128) // _LEAST_STEPS_IN_SPLIT
         self.splits = max(min(multiprocessors // max(jobs(self.tiles), 1), most_splits), 1)
         self.jobs = jobs(self.tiles) * self.splits
@@ -103,6 +108,23 @@ def _shapes(target: Target, rows: int, form: Form) -> Iterator[Tiles]:
     usual_depth = 128 if target.wave_size == 64 or height == 32 else 64
     depth = block if block and target.bulky_operands else max(block, usual_depth)
     yield Tiles(height, 128 if roomy and height > 32 else 64, depth, 2, 2)
+
+
+def _candidates(target: Target, ruled: Tiles, form: Form) -> Iterator[Tiles]:
+    if target.asynchronous_products:  # the width was chosen to fill the device, so it stays
+        yield from (replace(ruled, depth=depth) for depth in (64, 128, 256))
+        return
+    for wave_rows, rows, cols, depth in itertools.product((2, 4), (32, 64), (64, 128), (64, 128)):
+        if rows * cols // 2 * form.accumulators <= _MOST_SUMS * target.wave_size:
+            yield Tiles(wave_rows * rows, cols, depth, wave_rows, 2)
+
+
+def _deepest(shapes: Iterable[Tiles], target: Target, form: Form) -> Iterator[Tiles]:
+    """Each with as many stages as fit, if any do."""
+    most = _MOST_STAGES if target.persistent_blocks else 1 if target.prefetches_in_registers else 4
+    for shape in shapes:
+        staged = (replace(shape, stages=stages) for stages in range(most, 0, -1))
+        yield from itertools.islice(plans.that_fit(staged, lambda tiles: tiles.shared_bytes(form), target), 1)
 
 
 def prepare(
