@@ -14,6 +14,7 @@ from portakern import arguments, arrays, compilers, dispatch, locks, manifest, t
 from portakern.cache import Binary
 from portakern.drivers.base import Function, Geometry
 from portakern.drivers.gpu import Gpu
+from portakern.errors import CompileError
 from portakern.launch import Launch
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -52,6 +53,7 @@ class Kernel:
         body = source.removeprefix("\ufeff")
         # The header comes first, so that a define called T or N cannot reach into its templates.
         self._text = f'#include <portakern.h>\n{macros}#line 1 "{name}.cpp"\n{body}\n\n{undo}PK_MANIFEST({name})\n'
+        self._lines = re.split(r"\r\n?|\n", body)
         self._loaded: dict[tuple[object, targets.Target], tuple[Function, manifest.Manifest]] = {}
         self._lock = locks.Lock()
 
@@ -99,7 +101,24 @@ class Kernel:
     def build(self, target: targets.Target | str, compiler: compilers.Compiler | None = None) -> Binary:
         """Compiles for a target that need not be present, by default with its vendor's compiler."""
         chosen = target if isinstance(target, targets.Target) else targets.find(target)
-        return (compiler or compilers.offline(chosen)).build(self._text, chosen)
+        try:
+            return (compiler or compilers.offline(chosen)).build(self._text, chosen)
+        except CompileError as error:
+            raise CompileError(self._culprit(str(error)) + str(error)) from None
+
+    def _culprit(self, log: str) -> str:
+        """The line of the source that a log blames, which a template's backtrace would otherwise bury."""
+        place = re.compile(rf"\b{self.name}\.cpp[:(](\d+)|line (\d+) of {self.name}\.cpp")
+        mentions = [text for text in log.splitlines() if place.search(text) and "warning" not in text]
+        found = place.search(
+            next((text for text in mentions if re.search("error|from here", text)), "\n".join(mentions))
+        )
+        if not found:
+            return ""
+        number = int(found[1] or found[2])
+        if number > len(self._lines):  # in the manifest, which comes after the source
+            return f"the source must define a kernel called {self.name}, whose parameters Python can pass\n"
+        return f"{self.name}.cpp:{number}: {self._lines[number - 1].strip()}\n"
 
     def _site(self, args: Sequence[Any]) -> dispatch.Site:
         devices = {value.device for value in args if isinstance(value, torch.Tensor)}

@@ -3,8 +3,10 @@
 import numpy
 import pytest
 import torch
+from toolchains import require
 
 import portakern as pk
+from portakern import compilers, targets
 
 SCALE = """
 #include <portakern.h>
@@ -102,9 +104,21 @@ def test_a_define_stays_one_define(defines):
         pk.Kernel(SCALE, "scale", defines)
 
 
-def test_a_compile_error_gives_the_users_line():
-    with pytest.raises(pk.CompileError, match=r"broken\.cpp:2:.*nonsense"):
-        pk.Kernel('extern "C" __global__ void broken(float* x) {\n  nonsense;\n}', "broken")(X, grid=1, block=1)
+@pytest.mark.parametrize(
+    ("name", "line", "blamed"),
+    [
+        ("broken", "nonsense;", "broken.cpp:3: nonsense;"),
+        ("broken", "pk::bit_cast<double>(*x);", "broken.cpp:3: pk::bit_cast<double>(*x);"),  # fails inside the header
+        ("misspelt", "", "the source must define a kernel called misspelt"),
+    ],
+)
+@pytest.mark.parametrize("target", ["host", "sm_80", "gfx942"])
+def test_a_compile_error_begins_with_the_users_line(target, name, line, blamed):
+    source = f'extern "C" __global__ void broken(float* x) {{\r\n  int unused;\r\n  {line}\r\n}}'
+    require(compilers.offline, targets.find(target))
+    with pytest.raises(pk.CompileError) as raised:
+        pk.Kernel(source, name, {"A": 1, "B": 2}).build(target)
+    assert str(raised.value).startswith(blamed)
 
 
 @pytest.mark.parametrize(
