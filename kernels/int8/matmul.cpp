@@ -1,6 +1,6 @@
 // out = (a b^T) scale_a scale_b + bias, with int8 factors. Sums are exact in int32 for as long as the scales hold.
 //
-// Parameters: OUTPUT; ROWS, COLS and DEPTH, the tiles' sides; WAVE_ROWS, WAVE_COLS, STAGES, RESIDENT;
+// Parameters: OUTPUT, BIAS; ROWS, COLS and DEPTH, the tiles' sides; WAVE_ROWS, WAVE_COLS, STAGES, RESIDENT;
 // A_BLOCK and B_BLOCK, the K elements that share a scale: a power of two from 32, or 0 for the whole row;
 // HIGH_PLANE, if the left factor is a + 128 a_high; SPLIT, if jobs share K and write partial results.
 #include <portakern.h>
@@ -28,14 +28,15 @@ struct Args {
   pk::Source<HighTile, 2> a_high;
   pk::Source<LeftScales, 2> a_block_scales;  // [blocks, M]
   pk::Source<RightScales, 2> b_block_scales;
-  pk::Tensor<const float, 1> scale_a, scale_b, bias;  // each contiguous, and optional
-  pk::Tensor<OUTPUT, 3> out;                          // [splits, M, N]
+  pk::Tensor<const float, 1> scale_a, scale_b;  // each contiguous, and optional
+  pk::Tensor<const BIAS, 1> bias;               // likewise
+  pk::Tensor<OUTPUT, 3> out;                    // [splits, M, N]
   pk::Jobs jobs;
 };
 
 // Past the end, any entry will do: that result is never stored.
-PK_DEVICE float entry(const pk::Tensor<const float, 1>& values, int index, float if_missing) {
-  return values.data ? values.data[pk::min(index, int(values.size[0]) - 1)] : if_missing;
+template <class T> PK_DEVICE float entry(const pk::Tensor<const T, 1>& values, int index, float if_missing) {
+  return values.data ? float(values.data[pk::min(index, int(values.size[0]) - 1)]) : if_missing;
 }
 
 template <class Tile> PK_DEVICE void write_scaled(Team& team, const Tile& sums, const Args& args, const Job& job) {

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 
-from portakern import dispatch
+from portakern import dispatch, settings
 from portakern.kernel import Kernel
 from portakern.ops import plans, registry
 from portakern.ops.int8 import quantizing
 from portakern.targets import KIB, Target
+
+_plans = plans.Plans()
 
 
 def kernel(target: Target, element: torch.dtype, output: torch.dtype) -> Kernel:
@@ -22,19 +25,33 @@ def kernel(target: Target, element: torch.dtype, output: torch.dtype) -> Kernel:
     return plans.kernel("int8/gradient", element=element, output=output, **shape)
 
 
-def _run(
+def _run(upstream: torch.Tensor, values: torch.Tensor, scales: torch.Tensor, *layout: Any) -> Any:
+    tensors = (upstream, values, scales)
+    key = (settings.current(), layout, *map(plans.layout_of, tensors))
+    return (_plans.get(key) or _plans.add(key, _plan(*tensors, *layout)))(*tensors)
+
+
+def _plan(
     upstream: torch.Tensor, values: torch.Tensor, scales: torch.Tensor, depth: int, block: int, rotated: bool
-) -> torch.Tensor:
+) -> plans.Plan:
     site, rows, dtype = dispatch.site_of(upstream.device), math.prod(upstream.shape[:-1]), upstream.dtype
     # A rotated weight gives a rotated gradient, which stays in fp32 until it is rotated back.
-    out = site.empty((rows, values.shape[1] if rotated else depth), dtype=torch.float32 if rotated else dtype)
-    chosen = kernel(site.target, dtype, out.dtype)
-    jobs = plans.ceil_div(rows, chosen.defines["ROWS"]) * plans.ceil_div(out.shape[1], chosen.defines["COLS"])
-    sources = (plans.as_source(matrix) for matrix in (upstream.reshape(rows, len(values)), values))
-    chosen(*sources, scales, out, block or max(values.shape[1], 1), jobs)
-    if rotated:
-        out = quantizing.restore(out, None, 0, True, depth, dtype)
-    return out.view(*upstream.shape[:-1], depth)
+    shape, written = ((rows, values.shape[1]), torch.float32) if rotated else ((rows, depth), dtype)
+    chosen = kernel(site.target, dtype, written)
+    jobs = plans.ceil_div(rows, chosen.defines["ROWS"]) * plans.ceil_div(shape[1], chosen.defines["COLS"])
+
+    def factors(upstream: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return plans.as_source(upstream.reshape(rows, len(values))), plans.as_source(values)
+
+    example = site.empty(shape, dtype=written)
+    launch = chosen.prepare(*factors(upstream, values), scales, example, block or max(values.shape[1], 1), jobs)
+    rotate_back = quantizing.Restorer(example, None, 0, True, depth, dtype) if rotated else None
+
+    def plan(upstream: torch.Tensor, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        launch(*factors(upstream, values), scales, out := site.empty(shape, dtype=written))
+        return (rotate_back(out, None) if rotate_back else out).view(*upstream.shape[:-1], depth)
+
+    return plan
 
 
 op = registry.register(

@@ -28,19 +28,17 @@ def int8_linear(
         activations: "row" for a scale to each token; "block" for one to each token and `block` elements of K;
             "15bit" for two int8 planes. By default "row" for a rotated weight, and otherwise "block".
     """
+    if checks.has_arrays(x, bias):
+        return arrays.call_with_tensors(int8_linear, **locals())
     if not isinstance(weight, Int8Weight):
         raise TypeError(f"weight must be a pk.Int8Weight, as pk.quantize gives, got {type(weight).__name__}")
-    given = {"x": x} if bias is None else {"x": x, "bias": bias}
-    if not all(isinstance(value, torch.Tensor) for value in given.values()):
-        checks.tensors_or_arrays(given)
-        return arrays.call_with_tensors(int8_linear, **given, weight=weight, activations=activations, block=block)
     check_block("block", block)
     mode = mode_for(weight.rotated, activations)
     stored = (weight.values, weight.scales, weight.in_features, weight.block or 0, weight.rotated)
-    if registry.is_direct(*given.values(), weight.values):
+    if registry.is_direct(*plans.present(bias), x, weight.values):
         return _run(x, bias, *stored, mode, block)
-    (x,) = registry.autocast(x)
     _check(x, weight, bias)
+    (x,) = registry.autocast(x)
     return _op(x, bias, *stored, mode, block)
 
 
@@ -84,7 +82,7 @@ def _plan(
             low, plans.as_source(values), high,
             own_scales if form.a_block else None, plans.as_source(scales.T) if weight_block else None,
             None if form.a_block else own_scales[0], None if weight_block else scales[:, 0].contiguous(),
-            None if bias is None else bias.float().contiguous(),
+            None if bias is None else bias.contiguous(),
         )  # fmt: skip
 
     example = operands(quantizer.allocate(), bias, values, scales)

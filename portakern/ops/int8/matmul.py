@@ -27,12 +27,11 @@ def int8_matmul(
         bias: [N].
         out_dtype: int32 by default, or fp32 if there is a scale or a bias.
     """
-    given = {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b, "bias": bias}
-    if any(arrays.is_array(value) for value in given.values() if not isinstance(value, torch.Tensor)):
-        return arrays.call_with_tensors(int8_matmul, **given, out_dtype=out_dtype)
+    if checks.has_arrays(a, b, scale_a, scale_b, bias):
+        return arrays.call_with_tensors(int8_matmul, **locals())
     checks.tensor("a", a, (torch.int8,))
     scale_a, scale_b = _scale_tensor(scale_a, a), _scale_tensor(scale_b, a)
-    if registry.is_direct(*(value for value in (a, b, scale_a, scale_b, bias) if value is not None)):
+    if registry.is_direct(a, b, *plans.present(scale_a, scale_b, bias)):
         return _run(a, b, scale_a, scale_b, bias, out_dtype)
     _check(a, b, scale_a, scale_b, bias, out_dtype)
     return _op(a, b, scale_a, scale_b, bias, out_dtype)
@@ -79,15 +78,16 @@ def _check(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: A
 
 def _run(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> Any:
     tensors = (a, b, scale_a, scale_b, bias)
-    key = (settings.current(), out_dtype, *(None if tensor is None else plans.layout_of(tensor) for tensor in tensors))
+    key = (settings.current(), out_dtype, *map(plans.layout_of, tensors))
     return (_plans.get(key) or _plans.add(key, _plan(*tensors, out_dtype)))(*tensors)
 
 
-def _operands(a: torch.Tensor, b: torch.Tensor, *extras: torch.Tensor | None) -> product.Operands:
+def _operands(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any) -> product.Operands:
     """Usually each is a view of the argument."""
     matrix = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    vectors = [None if extra is None else extra.reshape(-1).float().contiguous() for extra in extras]
-    return product.Operands(plans.as_source(matrix), plans.as_source(b), None, None, None, *vectors)
+    scale_a, scale_b = (None if x is None else x.reshape(-1).float().contiguous() for x in (scale_a, scale_b))
+    bias = None if bias is None else bias.contiguous()
+    return product.Operands(plans.as_source(matrix), plans.as_source(b), None, None, None, scale_a, scale_b, bias)
 
 
 def _plan(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> plans.Plan:

@@ -90,9 +90,9 @@ class Choice:
     def written(self, output: torch.dtype) -> torch.dtype:
         return torch.float32 if self.splits > 1 and output.is_floating_point else output
 
-    def kernel(self, output: torch.dtype) -> Kernel:
+    def kernel(self, output: torch.dtype, bias: torch.dtype = torch.float32) -> Kernel:
         parameters = {**vars(self.tiles), **self.form._asdict()}
-        return plans.kernel("int8/matmul", output=self.written(output), split=self.splits > 1, **parameters)
+        return plans.kernel("int8/matmul", output=self.written(output), bias=bias, split=self.splits > 1, **parameters)
 
 
 def _shapes(target: Target, rows: int, form: Form) -> Iterator[Tiles]:
@@ -135,7 +135,8 @@ def prepare(
     choice = Choice(site.target, site.device.multiprocessors, M, N, K, form)
     parts_shape, written = (choice.splits, M, N), choice.written(output)
     parts = empty(parts_shape, dtype=written)
-    launch = choice.kernel(output).prepare(*operands, parts, choice.jobs)
+    bias = torch.float32 if operands.bias is None else operands.bias.dtype
+    launch = choice.kernel(output, bias).prepare(*operands, parts, choice.jobs)
     add_up = choice.splits > 1 and partial_sums.prepare(parts.transpose(0, 1), empty((M, N), dtype=output))
 
     def multiply(*tensors: Any) -> torch.Tensor:

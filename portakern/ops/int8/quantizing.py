@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -52,11 +53,24 @@ class Quantizer:
         return results
 
 
-def restore(
-    values: torch.Tensor, scales: Any, block: int, rotate: bool, depth: int, dtype: torch.dtype
-) -> torch.Tensor:
-    """The first `depth` columns of `values` with their scales applied, if there are any, and rotated back."""
-    out = dispatch.site_of(values.device).empty((len(values), depth), dtype=dtype)
-    kernel = plans.kernel("int8/restore", input=values.dtype, output=dtype, rotate=rotate)
-    kernel(values, scales, out, block or max(values.shape[1], 1), grid=len(values))
-    return out
+class Restorer:
+    """Gives the first `depth` columns of such values with their scales applied, if there are any, and rotated back."""
+
+    def __init__(
+        self,
+        values: torch.Tensor,
+        scales: torch.Tensor | None,
+        block: int,
+        rotate: bool,
+        depth: int,
+        dtype: torch.dtype,
+    ) -> None:
+        self._allocate = functools.partial(dispatch.site_of(values.device).empty, (len(values), depth), dtype=dtype)
+        kernel = plans.kernel("int8/restore", input=values.dtype, output=dtype, rotate=rotate)
+        self._launch = kernel.prepare(
+            values, scales, self._allocate(), block or max(values.shape[1], 1), grid=len(values)
+        )
+
+    def __call__(self, values: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
+        self._launch(*plans.present(values, scales), out := self._allocate())
+        return out

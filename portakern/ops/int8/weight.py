@@ -96,6 +96,10 @@ def _quantize(w: torch.Tensor, block: int, rotate: bool) -> tuple[torch.Tensor, 
     return values, scales[:, : len(w)].contiguous().T
 
 
+def _dequantize(values: torch.Tensor, scales: torch.Tensor, block: int, rotated: bool, depth: int) -> torch.Tensor:
+    return quantizing.Restorer(values, scales, block, rotated, depth, torch.float32)(values, scales)
+
+
 def _fake_quantize(w: torch.Tensor, block: int, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
     rows, depth = w.shape[0], quantizing.padded_depth(w.shape[1], rotate)
     scales = w.new_empty((plans.ceil_div(depth, block) if block else 1, rows), dtype=torch.float32)
@@ -107,6 +111,6 @@ _quantize_op = registry.register(
 )
 _dequantize_op = registry.register(
     "dequantize(Tensor values, Tensor scales, int block, bool rotated, SymInt depth) -> Tensor",
-    lambda *weight: quantizing.restore(weight[0], weight[1], weight[2], weight[3], weight[4], torch.float32),
+    _dequantize,
     lambda values, scales, block, rotated, depth: scales.new_empty((values.shape[0], depth)),
 )
