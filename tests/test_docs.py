@@ -6,20 +6,21 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+RUN_ELSEWHERE = ("distributed.md", "opencl.md")  # they need two processes, and an OpenCL device
 WITH_EXAMPLES = [
-    "README.md",
-    *(f"docs/{name}.md" for name in ("tutorial", "header", "attention", "softmax", "int8", "inverse", "integrations")),
+    page for page in PAGES if "```python" in page.read_text(encoding="utf-8") and page.name not in RUN_ELSEWHERE
 ]
 
 
-@pytest.mark.parametrize("page", WITH_EXAMPLES)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     assert examples
     exec("\n".join(examples), {})
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     links = re.findall(r"\]\(([\w./-]+\.(?:md|png))", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []

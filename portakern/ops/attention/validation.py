@@ -81,7 +81,7 @@ def _check_indices(q: torch.Tensor, extras: Extras) -> int:
         checks.rank(name, tensor, shapes[name])
     sequences = q.shape[0] if extras.cu_seqlens_q is None else max(extras.cu_seqlens_q.shape[0] - 1, 0)
     for name, tensor in given.items():
-        wanted = sequences + name.startswith("cu_")
+        wanted = sequences + int(name.startswith("cu_"))
         if tensor.shape[0] != wanted:
             raise ValueError(f"{name} must have length {wanted} for {sequences} sequences, got {tensor.shape[0]}")
     return sequences
