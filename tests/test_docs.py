@@ -7,9 +7,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-RUN_ELSEWHERE = ("distributed.md", "opencl.md")  # they need two processes, and an OpenCL device
+LEFT_OUT = ("distributed.md", "opencl.md")  # test_distributed.py runs the first; the second has only a fragment
 WITH_EXAMPLES = [
-    page for page in PAGES if "```python" in page.read_text(encoding="utf-8") and page.name not in RUN_ELSEWHERE
+    page for page in PAGES if "```python" in page.read_text(encoding="utf-8") and page.name not in LEFT_OUT
 ]
 
 
