@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from portakern import reference, settings
+from portakern.bench import timing
 from portakern.bench.measure import Call, Contest, Row
 from portakern.ops.attention import attention
 from portakern.suite.accuracy import error_share
@@ -122,6 +123,13 @@ def packed(device: torch.device, lengths: tuple[int, ...] = MIXED_LENGTHS, H: in
     )
 
 
+def host_time(device: torch.device) -> Contest:
+    inputs = _inputs(device, 1, 2, 2, 16, 16, 64)
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    peers: dict[str, Call] = {"torch": lambda: scaled_dot_product_attention(q, k, v, is_causal=True)}
+    return dataclasses.replace(_contest(inputs, causal=True), peers=peers, timer=timing.host_microseconds)
+
+
 SHAPES = (
     (16, 12, 12, 1024, 64, True),
     (4, 32, 8, 2048, 128, True),
@@ -156,4 +164,5 @@ ROWS = [
     *_rows(
         "attention forward, no async copies, 64 KiB", held_back, config={"async_copy": False, "shared_limit": 65536}
     ),
+    Row("host time", "attention B1 H2 T16 D64", host_time),
 ]

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from portakern import bench, dispatch, tuning
-from portakern.bench import measure, plot, tune
+from portakern.bench import measure, plot, sweep, tune
 from portakern.cli import common
 
 PlotOption = Annotated[
@@ -18,6 +18,9 @@ PlotOption = Annotated[
 ]
 ModelsOption = Annotated[
     bool, typer.Option("--models", help="Only whole models, and any --op: GPT-2's training step and Llama's prefill.")
+]
+SweepOption = Annotated[
+    int, typer.Option("--sweep", min=0, help="Time that many seeded random shapes for each op, and list the cliffs.")
 ]
 TuneOption = Annotated[
     bool, typer.Option("--tune", help="Time other tiles for attention and int8 instead, and remember the winners.")
@@ -40,6 +43,12 @@ def print_results(results: list[measure.Result]) -> None:
         common.print_table(table, ("shape", "us", "rate", *(f"against {peer}" for peer in peers)), cells)
         for peer, why in {peer: why for row in rows for peer, why in row.skipped_peers.items()}.items():
             print(f"  {peer} skipped: {why}\n")
+
+
+def print_cliffs(results: list[measure.Result]) -> None:
+    cells = [[row.table, row.shape, peer, f"{ratio:.2f}x"] for ratio, peer, row in sweep.cliffs(results)]
+    title = f"{len(cells)} of {len(results)} shapes are under {sweep.CLIFF}x their best peer"
+    common.print_table(title, ("op", "shape", "peer", "ratio"), cells)
 
 
 def _figures(row: measure.Result, peers: list[str]) -> list[str]:
@@ -82,31 +91,40 @@ def command(
     models: ModelsOption = False,
     plot_file: PlotOption = None,
     tunes: TuneOption = False,
+    shapes: SweepOption = 0,
     as_json: common.JsonOption = False,
 ) -> None:
     """Time the ops and whole models beside the peers that are installed. Above 1x, portakern is the faster."""
     if plot_file and (plot_file.suffix.lower() not in (".png", ".svg", ".pdf") or not plot_file.parent.is_dir()):
         raise typer.BadParameter("must be a .png, .svg or .pdf file in a folder that exists", param_hint="--plot")
     workloads = [workload for op in common.chosen_ops(ops) for workload in tune.WORKLOADS.get(op, ())]
-    if tunes and (models or plot_file or not workloads):
+    if tunes and (models or plot_file or shapes or not workloads):
         raise typer.BadParameter("takes only --json, and an --op of attention or int8", param_hint="--tune")
+    if shapes and models:
+        raise typer.BadParameter("draws shapes for ops, so it takes no --models", param_hint="--sweep")
     device = common.best_device()
     if device.type == "cpu":
         common.fail("bench needs a GPU, and torch sees none; `portakern probe` says why.", common.CHECK_FAILED, as_json)
     if tunes:
         return run_tuning(workloads, device, as_json)
     site, figure = dispatch.site_of(device), plot_file and plot.new_figure()
-    rows = chosen_rows(ops, models)
+    rows = [row for op in common.chosen_ops(ops) for row in sweep.rows(op, shapes)] or chosen_rows(ops, models)
     results = [
         measure.measure(row, device) for row in track(rows, "timing", console=Console(stderr=True), transient=True)
     ]
 
     if as_json:
         machine = {"device": site.device.name, "target": dataclasses.asdict(site.target), "torch": torch.__version__}
-        common.print_json({**machine, "rows": [vars(row) for row in results], "means": measure.mean_speedups(results)})
+        cliffs = [
+            {"table": r.table, "shape": r.shape, "peer": peer, "ratio": x} for x, peer, r in sweep.cliffs(results)
+        ]
+        report = {"rows": [vars(row) for row in results], "means": measure.mean_speedups(results)}
+        common.print_json({**machine, **report, **({"cliffs": cliffs} if shapes else {})})
     else:
         print(f"{site.device.name}, {site.target.matrix} products, torch {torch.__version__}\n")
         print_results(results)
+        if shapes:
+            print_cliffs(results)
     if plot_file:
         plot.save(figure, results, site.device.name, plot_file)
     if any(result.wrong for result in results):
