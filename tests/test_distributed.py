@@ -122,9 +122,9 @@ def attention_by_parts(cut):
     require_same(pk.attention, *(cut(x[0], 1) for x in (k, k, v)), dims=[1], **packed)
     by_head = [cut(x.transpose(1, 2), 1) for x in (q, k, v)]
     require_same(pk.scaled_dot_product_attention, *by_head, dims=[1], is_causal=True, enable_gqa=True)
-    require_same(
-        pk.merge_attention, [cut(k, 2), cut(v, 2)], [cut(normal(3, 2, 9).float(), 1) for _ in range(2)], dims=[2]
-    )
+    if torch.__version__ >= "2.7":  # 2.6 cannot differentiate a stack of DTensors
+        lses = [cut(normal(3, 2, 9).float(), 1) for _ in range(2)]
+        require_same(pk.merge_attention, [cut(k, 2), cut(v, 2)], lses, dims=[2])
     require_same(pk.rope, cut(q, 2), normal(9, 8), normal(9, 8), dims=[2])
 
     compiled = torch.compile(pk.attention, fullgraph=True, backend="aot_eager")

@@ -92,7 +92,7 @@ def _check(q: Any, k: Any, v: Any, sinks: Any, ring: Ring, options: Options) -> 
     validation.check(q, k, v, Extras(sinks=sinks))
     if hasattr(q, "to_local"):
         raise TypeError("q, k and v must be this process's own tensors, got a DTensor: call .to_local()")
-    if options[:2] != (UNBOUNDED, UNBOUNDED) and q.shape[1] != k.shape[1]:
+    if (options.left, options.right) != (UNBOUNDED, UNBOUNDED) and q.shape[1] != k.shape[1]:
         raise ValueError(f"k must have q's {q.shape[1]} tokens for causal or windowed attention, got {k.shape[1]}")
     _check_runs("q", q.shape[1], ring)
     _check_runs("k", k.shape[1], ring)

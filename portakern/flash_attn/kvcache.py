@@ -101,7 +101,7 @@ def flash_attn_with_kvcache(
         if k is not None:
             pages = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
             cache_append(k_cache, v_cache, k, v, cache_seqlens, pages, rotary_cos, rotary_sin, rotary_interleaved)
-            cache = cache._replace(lengths=cache_seqlens + k.shape[1])
+            cache = _Cache(k_cache, v_cache, cache_seqlens + k.shape[1], cache.rows, cache.starts, cache.table)
         with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):  # which would copy the whole cache
             out, lse = _attend(q, cache, {**options, "return_lse": True})
     return (out, lse) if return_softmax_lse else out
@@ -163,15 +163,16 @@ def _check_cache(q: torch.Tensor, cache: _Cache, alibi_slopes: torch.Tensor | No
     if cache.v.shape[:3] != cache.k.shape[:3]:
         raise ValueError(f"v_cache must begin with k_cache's {list(cache.k.shape[:3])}, got {list(cache.v.shape)}")
 
-    extras = Extras(alibi_slopes=alibi_slopes)
     if cache.table is not None:
         lengths = q.new_empty(batch, dtype=torch.int32) if cache.lengths is None else cache.lengths
-        validation.check(q, cache.k, cache.v, extras._replace(kv_lens=lengths, block_table=cache.table))
+        validation.check(
+            q, cache.k, cache.v, Extras(alibi_slopes=alibi_slopes, kv_lens=lengths, block_table=cache.table)
+        )
         return
     if cache.k.shape[0] < (batch if cache.rows is None else min(batch, 1)):
         raise ValueError(f"k_cache must have a row for each of q's {batch} sequences, got {cache.k.shape[0]}")
     like_k, like_v = (x[: min(batch, 1)].expand(batch, -1, -1, -1) for x in (cache.k, cache.v))
-    validation.check(q, like_k, like_v, extras)
+    validation.check(q, like_k, like_v, Extras(alibi_slopes=alibi_slopes))
 
 
 def _check_values(cache: _Cache) -> None:

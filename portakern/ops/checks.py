@@ -52,8 +52,9 @@ def number(name: str, value: Any, least: float, most: float) -> float:
 
 
 def broadcasts(name: str, value: torch.Tensor, shape: Sequence[int], meaning: str) -> None:
-    pairs = zip(value.shape[::-1], shape[::-1], strict=False)
-    if value.dim() > len(shape) or any(size != 1 and size != wanted for size, wanted in pairs):
+    if value.dim() > len(shape) or any(
+        value.shape[dim] != 1 and value.shape[dim] != shape[dim] for dim in range(-value.dim(), 0)
+    ):
         raise ValueError(f"{name} must broadcast to {meaning}={list(shape)}, got shape {list(value.shape)}")
 
 

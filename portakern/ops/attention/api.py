@@ -71,13 +71,15 @@ def attention(
 
     options = parsing.parse(causal, scale, window, softcap, dropout_p, deterministic)
     if sinks is not None or alibi_slopes is not None:
-        extras = extras._replace(sinks=_as_float("sinks", sinks), alibi_slopes=_as_float("alibi_slopes", alibi_slopes))
+        extras = parsing.replaced(
+            extras, sinks=_as_float("sinks", sinks), alibi_slopes=_as_float("alibi_slopes", alibi_slopes)
+        )
         checks.constant("alibi_slopes", alibi_slopes, "pass the bias as an additive mask to learn it")
     if not is_direct:
         q, k, v = registry.autocast(q, k, v)
         validation.check(q, k, v, extras)
     if options.dropout_p > 0:
-        extras = extras._replace(seed=draw_seed(q.device))
+        extras = parsing.replaced(extras, seed=draw_seed(q.device))
 
     has_no_values = not v.is_nested and v.shape[-1:] == (0,)  # the lse is still defined
     if has_no_values:

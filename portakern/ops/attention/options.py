@@ -26,6 +26,15 @@ class Extras(NamedTuple):
     block_table: torch.Tensor | None = None
 
 
+def by_name(extras: Extras) -> dict[str, Any]:
+    """torch 2.6 cannot trace a named tuple's `_asdict` or `_replace`."""
+    return dict(zip(Extras._fields, extras, strict=True))
+
+
+def replaced(extras: Extras, **changes: torch.Tensor | None) -> Extras:
+    return Extras(**{**by_name(extras), **changes})
+
+
 class Options(NamedTuple):
     left: int = UNBOUNDED
     right: int = UNBOUNDED  # 0 if causal

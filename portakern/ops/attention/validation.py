@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from portakern.ops import checks
-from portakern.ops.attention.options import Extras
+from portakern.ops.attention.options import Extras, by_name
 
 LARGEST_HEAD, LARGEST_BACKWARD_HEAD = 512, 256
 PAGE_GRAIN = 16
@@ -47,7 +47,7 @@ def check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras) -> 
     ):
         if per_head is not None and list(per_head.shape) not in shapes:
             raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes[:2]))}, got {list(per_head.shape)}")
-    checks.same_device(q=q, k=k, v=v, **extras._asdict())
+    checks.same_device(q=q, k=k, v=v, **by_name(extras))
 
 
 def key_rows(k: torch.Tensor, extras: Extras) -> int:
@@ -56,7 +56,7 @@ def key_rows(k: torch.Tensor, extras: Extras) -> int:
 
 
 def _check_combination(extras: Extras) -> None:
-    has = {name for name, value in zip(Extras._fields, extras, strict=True) if value is not None}
+    has = {name for name, value in by_name(extras).items() if value is not None}
     if "block_table" in has and "kv_lens" not in has:
         raise ValueError("block_table needs kv_lens")
     if "cu_seqlens_k" in has and ("block_table" in has or "cu_seqlens_q" not in has):
