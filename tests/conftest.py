@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -7,6 +10,8 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=SLOW_BY_DESIGN
 )
 settings.load_profile("quick")
+
+os.environ.setdefault("PORTAKERN_TILES", str(Path(__file__).with_name("no-tuned-tiles.json")))  # test the rule's
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
 
