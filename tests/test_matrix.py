@@ -1,6 +1,7 @@
 """`portakern matrix`: what it chooses to run, and what it makes of cases that go wrong."""
 
 import json
+import multiprocessing.process
 import os
 import signal
 import time
@@ -134,6 +135,19 @@ def test_a_case_that_hangs_fails_and_an_interrupt_keeps_the_results(use_cases, m
     run = runner.run(plan.make(["host"]), listener)
     assert outcomes(run["series"][0]) == {"fine": "passed", "hangs": "failed", "inexact": "skipped"}
     assert not run["complete"]
+
+
+def test_an_interrupt_while_the_worker_exits_keeps_the_results(use_cases, monkeypatch):
+    use_cases(fine)
+    join = multiprocessing.process.BaseProcess.join
+
+    def interrupted(process, timeout=None):
+        if timeout:
+            raise KeyboardInterrupt
+        join(process)
+
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "join", interrupted)
+    assert outcomes(runner.run(plan.make(["host"]))["series"][0]) == {"fine": "passed"}
 
 
 def test_with_no_compiler_nothing_passes(monkeypatch):

@@ -54,7 +54,8 @@ def run(plan: Plan, listener: Listener = lambda *news: None) -> Run:
     except KeyboardInterrupt:
         pass
     finally:
-        worker.stop(wait=record["complete"])
+        with contextlib.suppress(KeyboardInterrupt):  # it would cost the results
+            worker.stop(wait=record["complete"])
     return record
 
 

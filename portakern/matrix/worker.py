@@ -55,9 +55,11 @@ class Worker:
         if process is None:
             return 0
         self._connection.close()
-        process.join(_SECONDS_TO_EXIT if wait else 0)
-        process.kill()
-        process.join()
+        try:
+            process.join(_SECONDS_TO_EXIT if wait else 0)
+        finally:
+            process.kill()
+            process.join()
         return process.exitcode
 
 
