@@ -25,8 +25,8 @@ FAULTS = {
         "gfx942",
         "attention",
         "amd/atom.h",
-        "product_bf16(sum, b.word, a.word)",
-        "product_bf16(sum, a.word, b.word)",
+        "product_bf16(sum, b.word + w, a.word + w)",
+        "product_bf16(sum, a.word + w, b.word + w)",
     ),
     "alias layout assumed": (
         "alias32",
