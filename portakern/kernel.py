@@ -53,7 +53,7 @@ class Kernel:
         body = source.removeprefix("\ufeff")
         # The header comes first, so that a define called T or N cannot reach into its templates.
         self._text = f'#include <portakern.h>\n{macros}#line 1 "{name}.cpp"\n{body}\n\n{undo}PK_MANIFEST({name})\n'
-        self._lines = re.split(r"\r\n?|\n", body)
+        self._body = body
         self._loaded: dict[tuple[object, targets.Target], tuple[Function, manifest.Manifest]] = {}
         self._lock = locks.Lock()
 
@@ -115,10 +115,10 @@ class Kernel:
         )
         if not found:
             return ""
-        number = int(found[1] or found[2])
-        if number > len(self._lines):  # in the manifest, which comes after the source
+        number, lines = int(found[1] or found[2]), re.split(r"\r\n?|\n", self._body)
+        if number > len(lines):  # in the manifest, which comes after the source
             return f"the source must define a kernel called {self.name}, whose parameters Python can pass\n"
-        return f"{self.name}.cpp:{number}: {self._lines[number - 1].strip()}\n"
+        return f"{self.name}.cpp:{number}: {lines[number - 1].strip()}\n"
 
     def _site(self, args: Sequence[Any]) -> dispatch.Site:
         devices = {value.device for value in args if isinstance(value, torch.Tensor)}

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import json
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from typing import Any, TypeVar
 
 import platformdirs
 
-from portakern import settings
+from portakern import files, settings
 from portakern.targets import Target
 
 FORMAT_VERSION = 1
@@ -75,10 +74,7 @@ def remember(winners: Mapping[str, str | None]) -> None:
     file = path().resolve()
     merged = {decision: tiles for decision, tiles in {**read(file), **winners}.items() if tiles is not None}
     file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        aside = Path(folder, file.name)
-        aside.write_text(json.dumps({"format": FORMAT_VERSION, "winners": merged}, indent=2) + "\n", encoding="utf-8")
-        aside.replace(file)
+    files.write(file, json.dumps({"format": FORMAT_VERSION, "winners": merged}, indent=2) + "\n")
     _winners.cache_clear()
 
 

@@ -9,7 +9,8 @@ import pytest
 from markdown_it import MarkdownIt
 from test_matrix import invoke
 
-from portakern.matrix import files, junit, markdown, report, summary
+from portakern import files
+from portakern.matrix import junit, markdown, report, summary
 
 # Made-up results in the first format. Never edit it: every release must read it.
 VERSION_1 = Path(__file__).parent / "data" / "matrix-report-v1.json"

@@ -23,11 +23,15 @@ BF16 = torch.bfloat16
 MIXED_LENGTHS = (8000, 37, 1200, 300, 4500, 90, 2048, 700, 6100, 15, 950, 3300, 128, 2600, 410, 2390)
 
 
+def torch_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False) -> torch.Tensor:
+    """SDPA on [B, T, H, D]."""
+    by_head = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+    return scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=q.shape[2] != k.shape[2]).transpose(1, 2)
+
+
 def _sdpa(backend: SDPBackend, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False) -> Any:
     with sdpa_kernel(backend):
-        by_head = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        out = scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=q.shape[2] != k.shape[2])
-    return out.transpose(1, 2)
+        return torch_attention(q, k, v, causal)
 
 
 PEERS = {

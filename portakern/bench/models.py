@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from portakern import reference
 from portakern.bench import networks
+from portakern.bench.attention import torch_attention
 from portakern.bench.measure import Call, Contest, Row
 from portakern.conversion import quantize_model
 from portakern.nn import Int8Linear
@@ -27,9 +28,7 @@ def _our_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.T
 
 
 def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
-    return out.transpose(1, 2)
+    return torch_attention(q, k, v, causal=True)
 
 
 def training(

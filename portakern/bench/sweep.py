@@ -21,9 +21,9 @@ _LAYER_WIDTHS = (*_HIDDEN_SIZES, 6144, 8960, 11008, 13824, 14336, 18944, 28672)
 _Drawn = tuple[str, Callable[..., Contest], dict[str, Any]]
 
 
-def rows(op: str, count: int, seed: int = 0) -> list[Row]:
+def rows(op: str, count: int) -> list[Row]:
     """A longer sweep begins with the shorter one's rows."""
-    chance = random.Random(f"{op} {seed}")
+    chance = random.Random(f"{op} 0")
     drawn = (_DRAWS[op](chance) for _ in range(count))
     return [
         Row(table, " ".join(f"{name}={size}" for name, size in shape.items()), functools.partial(set_up, **shape))

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from portakern import files
 from portakern.cli import common
-from portakern.matrix import files, junit, markdown, plan, report, runner, summary
+from portakern.matrix import junit, markdown, plan, report, runner, summary
 from portakern.matrix.report import Result, Run, Series
 from portakern.matrix.summary import printable
 

@@ -34,7 +34,7 @@ def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype]) -> None:
 
 def has_arrays(*values: Any) -> bool:
     """Whether an op must go through `arrays.call_with_tensors`. What is neither array nor tensor fails later."""
-    return any(value is not None and not isinstance(value, torch.Tensor) and arrays.is_array(value) for value in values)
+    return any(value is not None and arrays.is_array(value) for value in values)
 
 
 def tensors_or_arrays(values: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Report files: checked before a long run, and written so that no reader sees half of one."""
+"""Files that users keep: checked before a long run, and written so that no reader sees half of one."""
 
 from __future__ import annotations
 
