@@ -11,7 +11,7 @@ import torch
 from portakern.errors import CompileError
 
 _MAGIC = struct.pack("<2I", 0x9E4B50D1, 0x7F6D616E)
-_HEAD = struct.Struct("<4i")
+_HEAD = struct.Struct("<5i")
 _RECORD = struct.Struct("<8i")
 
 _DTYPES = {
@@ -59,6 +59,7 @@ class Manifest:
     takes_struct: bool
     parameters: tuple[Parameter, ...]
     size: int  # of the parameters together
+    launches_early: bool = False  # it waits for the kernel before it, so its launch need not
 
 
 def read(image: bytes) -> Manifest:
@@ -66,7 +67,7 @@ def read(image: bytes) -> Manifest:
     if start < 0:
         raise CompileError("the compiler left the kernel's manifest out of the binary")
     start += len(_MAGIC)
-    threads, shared_bytes, takes_struct, count = _HEAD.unpack_from(image, start)
+    threads, shared_bytes, takes_struct, launches_early, count = _HEAD.unpack_from(image, start)
     parameters, end, widest = [], 0, 1
     for n in range(count):
         record = _RECORD.unpack_from(image, start + _HEAD.size + n * _RECORD.size)
@@ -76,4 +77,5 @@ def read(image: bytes) -> Manifest:
             Parameter(Kind(kind), _DTYPES[dtype], offset, size, rank, bool(writable), (box_rows, box_cols))
         )
         end, widest = offset + size, max(widest, alignment)
-    return Manifest(threads, shared_bytes, bool(takes_struct), tuple(parameters), end + -end % widest)
+    size = end + -end % widest
+    return Manifest(threads, shared_bytes, bool(takes_struct), tuple(parameters), size, bool(launches_early))

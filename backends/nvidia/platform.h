@@ -7,9 +7,11 @@
 #define PK_HIDE(word) asm volatile("" : "+r"(word))
 #define PK_MEMCPY memcpy
 #define PK_GLOBAL_TABLE __device__ constexpr
+#define PK_LAUNCHES_EARLY (__CUDA_ARCH__ >= 900)
 
 #define PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                                \
   extern "C" __global__ void __launch_bounds__(threads, resident_blocks) name(const __grid_constant__ Args args) { \
+    pk::detail::await_earlier_kernels();                                                                      \
     pk_body_##name(args, *pk::dynamic_shared<Shared>());                                                      \
   }
 #define PK_EXPORT(name, ...) extern "C" { __device__ pk::detail::Manifest pk_manifest = __VA_ARGS__; }
@@ -73,6 +75,12 @@ PK_DEVICE float atomic_add(float* to, float value) { return atomicAdd(to, value)
 PK_DEVICE int atomic_add(int* to, int value) { return atomicAdd(to, value); }
 
 namespace detail {
+
+// Lets the stream's next kernel be launched, and then waits until those before have ended and their writes show.
+// The compiler may move a load through a `const __restrict__` pointer above the wait.
+PK_DEVICE void await_earlier_kernels() {
+  if constexpr (PK_LAUNCHES_EARLY) asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+}
 
 PK_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __shfl_sync(~0u, value, from_lane); }
 PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }

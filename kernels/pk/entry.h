@@ -1,12 +1,19 @@
 // Entry points, and the manifest from which Python learns a compiled kernel's parameters.
 #pragma once
 
+// A platform that sets this lets a PK_KERNEL be launched while the kernel before it runs: its PK_ENTRY waits.
+#ifndef PK_LAUNCHES_EARLY
+#define PK_LAUNCHES_EARLY 0
+#endif
+
 // Defines the kernel `name`. Its body sees `const Args& args` and `Shared& shared`; Python passes one argument
 // for each field of Args. `threads` is the largest and the default block size; registers are budgeted so that
 // `resident_blocks` blocks fit on one multiprocessor.
 #define PK_KERNEL(name, Args, Shared, threads, resident_blocks)                                        \
   static_assert(sizeof(Shared) <= pk::shared_limit, #name " needs more shared memory than there is");  \
-  constexpr pk::detail::Bounds pk_bounds_##name(int) { return {threads, pk::detail::bytes_of<Shared>, 1}; } \
+  constexpr pk::detail::Bounds pk_bounds_##name(int) {                                                 \
+    return {threads, pk::detail::bytes_of<Shared>, 1, PK_LAUNCHES_EARLY};                              \
+  }                                                                                                    \
   PK_DEVICE void pk_body_##name(const Args& args, Shared& shared);                                     \
   PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                               \
   PK_DEVICE void pk_body_##name([[maybe_unused]] const Args& args, [[maybe_unused]] Shared& shared)
@@ -33,7 +40,7 @@ struct Parameter {
 };
 
 struct Bounds {
-  int threads, shared_bytes, takes_struct;
+  int threads, shared_bytes, takes_struct, launches_early;
 };
 
 struct Manifest {

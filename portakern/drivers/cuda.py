@@ -21,6 +21,8 @@ from portakern.manifest import Manifest
 
 _JOB_COUNTERS = 256  # the length of pk_job_counters in backends/nvidia/platform.h
 _TENSOR_MAP_BYTES = 128
+_MOST_STREAMS = 64  # for which one launch keeps its description
+_EARLY_LAUNCH_DRIVER = 12030  # the first whose graphs can hold an early launch
 
 if torch.version.cuda:
     # Importing the bindings takes many times as long as loading a cached kernel, so no first call waits for it.
@@ -106,7 +108,7 @@ class CudaDevice(Gpu):
 
     def load(self, image: bytes, name: str, manifest: Manifest) -> Function:
         with self.current():
-            return CudaFunction(self, image, name)
+            return CudaFunction(self, image, name, manifest.launches_early)
 
     def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
         api = _api()
@@ -141,8 +143,22 @@ class CudaDevice(Gpu):
         return point_at
 
 
+def _launch_config(geometry: Geometry, is_early: bool, stream: int) -> Any:
+    api = _api()
+    config = api.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
+    config.sharedMemBytes, config.hStream = geometry.shared_bytes, stream
+    if is_early:
+        early = api.CUlaunchAttribute()
+        early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], 1
+    return config
+
+
 class CudaFunction(Function):
-    def __init__(self, device: CudaDevice, image: bytes, name: str) -> None:
+    def __init__(self, device: CudaDevice, image: bytes, name: str, launches_early: bool) -> None:
         api = _api()
         self._device, self._name = device, name
         module = _checked(f"load {name}", api.cuModuleLoadData(image))
@@ -150,6 +166,9 @@ class CudaFunction(Function):
         self._counters = int(_checked(f"load {name}", api.cuModuleGetGlobal(module, b"pk_job_counters")[:2]))
         self._counter_of_stream: dict[int, int] = {}
         self._counters_given = itertools.count()
+        self._is_early = (
+            launches_early and _checked("tell its version", api.cuDriverGetVersion()) >= _EARLY_LAUNCH_DRIVER
+        )
 
         attribute = api.CUfunction_attribute
         static = api.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._handle)
@@ -159,18 +178,17 @@ class CudaFunction(Function):
 
     def launcher(self, geometry: Geometry) -> Callable[[int], None]:
         api, device = _api(), self._device
-        start = functools.partial(
-            api.cuLaunchKernel, self._handle, *geometry.grid, *geometry.block, geometry.shared_bytes
-        )
+        start, handle = api.cuLaunchKernelEx, self._handle
+        config_for = functools.lru_cache(_MOST_STREAMS)(functools.partial(_launch_config, geometry, self._is_early))
         current_context, current_stream = api.cuCtxGetCurrent, torch._C._cuda_getCurrentRawStream
         context, index, doing = int(device.context), device.index, f"launch {self._name}"
 
         def launch(parameters: int) -> None:
             if int(current_context()[1] or 0) == context:
-                returned = start(current_stream(index), parameters, 0)
+                returned = start(config_for(current_stream(index)), handle, parameters, 0)
             else:
                 with device.current():
-                    returned = start(current_stream(index), parameters, 0)
+                    returned = start(config_for(current_stream(index)), handle, parameters, 0)
             if returned[0]:
                 _checked(doing, returned)
 
