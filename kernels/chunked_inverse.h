@@ -4,6 +4,7 @@
 // Parameters: CHUNK, the power of two from 16 to 128 that chunks are padded to; UPPER;
 // PACKED, if offsets cut the one batch row into sequences, and OFFSET, their type.
 #pragma once
+#include "parts.h"
 
 constexpr int threads = 128, waves = threads / pk::wave_size;  // a thread for each row of the block's chunks
 constexpr int chunks = threads / CHUNK, sides = CHUNK / 16;
@@ -51,21 +52,11 @@ PK_DEVICE Chunk find_chunk(const pk::int64 (&shape)[4], const Offsets& offsets, 
     return {batch, head, int(first_row), rows, rows};
   }
 
-  // The offsets, which were never checked, cut the rows into parts. The first and the last part are no sequences.
-  const pk::uint32 last = offsets.size[0];
-  const auto begin = [&](pk::uint32 part) -> pk::uint32 {
-    return part == 0 ? 0 : part > last ? length : pk::clamp<OFFSET>(*offsets.at(part - 1), 0, length);
-  };
-  // With a spare slot for each part, its first is begin / full + part: no sum over the earlier parts is needed.
-  pk::uint32 part = 0;
-  for (pk::uint32 high = pk::min(last, slot); part < high;) {
-    const pk::uint32 middle = (part + high + 1) / 2;
-    if (begin(middle) < pk::uint64(slot - middle + 1) * full) part = middle;
-    else high = middle - 1;
-  }
-  const pk::int64 first_row = begin(part) % full + pk::int64(slot - part) * full;
-  const int rows = pk::clamp<pk::int64>(begin(part + 1) - first_row, 0, full);
-  return {0, head, rows ? int(first_row) : 0, rows, part > 0 && part < last ? rows : 0};
+  const Parts<OFFSET> parts{offsets, int(length)};
+  const int part = parts.part_of_slot(slot, full, 1);
+  const pk::int64 first_row = parts.begin(part) % full + pk::int64(slot - part) * full;
+  const int rows = pk::clamp<pk::int64>(parts.begin(part + 1) - first_row, 0, full);
+  return {0, head, rows ? int(first_row) : 0, rows, part > 0 && part < parts.count() - 1 ? rows : 0};
 }
 
 // Loads the strict triangle times `sign`, with `diagonal` on the diagonal. The chunk's CHUNK threads share each block.
