@@ -3,6 +3,8 @@
 // Parameters: ELEMENT, ANGLE; LENGTH and PAGE, the index tensors' types; INTERLEAVED.
 #include <portakern.h>
 
+#include "rotation.h"
+
 constexpr int threads = 256;
 
 struct Args {
@@ -12,18 +14,6 @@ struct Args {
   pk::Tensor<const PAGE, 2> pages;          // [B, most pages]; without it, sequence b has page b alone
   pk::Tensor<const ANGLE, 2> cos, sin;      // [P, R / 2]; optional
 };
-
-// One feature of a rotated key, rounded as rope.cpp rounds it.
-PK_DEVICE float rotated(const Args& args, const ELEMENT* head, int feature, pk::int64 position) {
-  const int pairs = args.cos.size[1], step = INTERLEAVED ? 1 : pairs;
-  const bool is_second = INTERLEAVED ? feature % 2 != 0 : feature >= pairs;
-  const int pair = INTERLEAVED ? feature / 2 : feature - is_second * pairs;
-  if (position >= args.cos.size[0]) return pk::not_a_number();
-  const float own = float(head[feature * args.k.stride[3]]);
-  const float other = float(head[(is_second ? feature - step : feature + step) * args.k.stride[3]]);
-  const float cos = float(*args.cos.at(position, pair)), sin = float(*args.sin.at(position, pair));
-  return pk::fma(own, cos, (is_second ? other : -other) * sin);
-}
 
 PK_KERNEL(cache_append, Args, pk::NoShared, threads, 1) {
   const pk::uint32 tokens = args.k.size[1], heads = args.k.size[2];
@@ -38,12 +28,20 @@ PK_KERNEL(cache_append, Args, pk::NoShared, threads, 1) {
   const pk::int64 page = is_paged ? pk::int64(*args.pages.at(batch, position / page_size)) : batch;
   if (page < 0 || page >= args.k_cache.size[0]) return;
 
-  const pk::uint32 key_size = args.k.size[3], value_size = args.v.size[3], turning = 2 * args.cos.size[1];
-  for (pk::uint32 item = pk::thread_index(); item < heads * key_size; item += threads) {
-    const pk::uint32 head = item / key_size, feature = item % key_size;
-    *args.k_cache.at(page, row, head, feature) =
-        feature < turning ? ELEMENT(rotated(args, args.k.at(batch, token, head), feature, position))
-                          : *args.k.at(batch, token, head, feature);
+  const pk::uint32 key_size = args.k.size[3], value_size = args.v.size[3], per_head = (key_size + 1) / 2;
+  for (pk::uint32 item = pk::thread_index(); item < heads * per_head; item += threads) {
+    const pk::uint32 head = item / per_head, pair = item % per_head;
+    const auto [rotates, first, second] = Runs<1>(pair, args.cos.size[1]);
+    ELEMENT a = *args.k.at(batch, token, head, first);
+    ELEMENT b = *args.k.at(batch, token, head, pk::min(second, key_size - 1));
+    if (rotates) {
+      float values[2] = {float(a), float(b)};
+      if (position >= args.cos.size[0]) values[0] = values[1] = pk::not_a_number();
+      else Runs<1>::rotate(values, 0, float(*args.cos.at(position, pair)), float(*args.sin.at(position, pair)));
+      a = ELEMENT(values[0]), b = ELEMENT(values[1]);
+    }
+    *args.k_cache.at(page, row, head, first) = a;
+    if (second < key_size) *args.k_cache.at(page, row, head, second) = b;
   }
   for (pk::uint32 item = pk::thread_index(); item < heads * value_size; item += threads) {
     const pk::uint32 head = item / value_size, feature = item % value_size;

@@ -4,6 +4,8 @@
 // aligned to that, or else 1.
 #include <portakern.h>
 
+#include "rotation.h"
+
 struct Args {
   pk::Tensor<const ELEMENT, 4> x;           // [B, T, H, D]
   pk::Tensor<const ANGLE, 2> cos, sin;      // [P, R / 2]
@@ -35,8 +37,7 @@ PK_KERNEL(rope, Args, pk::NoShared, 256, 1) {
 
   for (pk::uint32 item = pk::thread_index(); item < per_token; item += pk::block_size()) {
     const pk::uint32 head = item / per_head, pair = item % per_head * WIDTH;
-    const bool rotates = pair < pairs, in_halves = rotates && !INTERLEAVED;
-    const pk::uint32 first = in_halves ? pair : 2 * pair, second = in_halves ? pair + pairs : first + WIDTH;
+    const auto [rotates, first, second] = Runs<WIDTH>(pair, pairs);
     float values[2 * WIDTH] = {}, cos[WIDTH], sin[WIDTH];
     load_run(values, args.x.at(batch, token, head, first));
     if (second < size) load_run(values + WIDTH, args.x.at(batch, token, head, second));
@@ -46,11 +47,7 @@ PK_KERNEL(rope, Args, pk::NoShared, 256, 1) {
     } else if (rotates) {
       load_run(cos, args.cos.at(position, pair));
       load_run(sin, args.sin.at(position, pair));
-      PK_UNROLL for (int i = 0; i < WIDTH; ++i) {
-        float &a = values[INTERLEAVED ? 2 * i : i], &b = values[INTERLEAVED ? 2 * i + 1 : WIDTH + i];
-        const float s = sin[i] * args.direction, turned = pk::fma(a, cos[i], -b * s);
-        b = pk::fma(b, cos[i], a * s), a = turned;
-      }
+      PK_UNROLL for (int i = 0; i < WIDTH; ++i) Runs<WIDTH>::rotate(values, i, cos[i], sin[i] * args.direction);
     }
     store_run(args.y.at(batch, token, head, first), values);
     if (second < size) store_run(args.y.at(batch, token, head, second), values + WIDTH);

@@ -59,7 +59,7 @@ def inspect_op(op: str, target: Target | str) -> OpReport:
     kernels, problems = {}, []
     for label, kernel in ops.DEFAULT_KERNELS[op](target).items():
         try:
-            kernels[label] = inspect_kernel(kernel, target, _products_of(op, kernel, target))
+            kernels[label] = inspect_kernel(kernel, target, _products_of(kernel, target))
             problems += [f"{label}: {problem}" for problem in kernels[label].problems]
         except CompileError as error:
             problems.append(f"{label}: {error}")
@@ -112,11 +112,12 @@ def gpu_target(target: Target | str) -> Target:
     return found
 
 
-def _products_of(op: str, kernel: Kernel, target: Target) -> Products:
-    operand = {"attention": kernel.defines.get("ELEMENT"), "int8": "int8", "inverse": "float32"}.get(op)
-    if op == "softmax" or str(operand or "float16").removeprefix("torch.") not in target.matrix_types:
-        return "none"
-    return "any" if op == "inverse" else "best"  # the inverse's teams are single waves, too small for wgmma
+def _products_of(kernel: Kernel, target: Target) -> Products:
+    if "inverse" in kernel.name:  # its teams are single waves, too small for wgmma
+        return "any" if "float32" in target.matrix_types else "none"
+    if kernel.name.startswith("attention_"):
+        return "best" if str(kernel.defines["ELEMENT"]).removeprefix("torch.") in target.matrix_types else "none"
+    return "best" if kernel.name.startswith("int8_") and "int8" in target.matrix_types else "none"
 
 
 def _resource_problems(used: base.Resources, shared_bytes: int, target: Target) -> Iterator[str]:

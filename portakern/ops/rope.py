@@ -8,6 +8,7 @@ import torch
 
 from portakern import arrays, dispatch, settings
 from portakern.arguments import VECTOR_BYTES, is_source
+from portakern.kernel import Kernel
 from portakern.ops import checks, plans, registry
 
 _MOST_THREADS = 256
@@ -32,6 +33,10 @@ def rope(x: Any, cos: Any, sin: Any, *, positions: Any = None, interleaved: bool
     checks.constant("cos", cos, "detach it")
     checks.constant("sin", sin, "detach it")
     return _op(x, cos, sin, positions, bool(interleaved), False)
+
+
+def kernel(element: torch.dtype, angle: torch.dtype, position: torch.dtype, interleaved: bool, width: int) -> Kernel:
+    return plans.kernel("rope", element=element, angle=angle, position=position, interleaved=interleaved, width=width)
 
 
 def _check(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor | None) -> None:
@@ -74,10 +79,7 @@ def _plan(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any,
     runs = shape[2] * plans.ceil_div(shape[3], 2 * width)
     threads = min(plans.round_up(max(runs, 1), site.target.wave_size), _MOST_THREADS)
     position = torch.int32 if positions is None else positions.dtype
-    kernel = plans.kernel(
-        "rope", element=dtype, angle=cos.dtype, position=position, interleaved=interleaved, width=width
-    )
-    launch = kernel.prepare(
+    launch = kernel(dtype, cos.dtype, position, interleaved, width).prepare(
         x, cos, sin, None if positions is None else positions.expand(shape[:2]), site.empty(shape, dtype=dtype),
         -1.0 if back else 1.0, grid=shape[0] * shape[1], block=threads,
     )  # fmt: skip

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from portakern.kernel import Kernel
+from portakern.ops import cache_append, rope
 from portakern.ops.attention import backward, forward
 from portakern.ops.attention.options import Extras, Options
 from portakern.ops.attention.problem import Problem
@@ -26,4 +27,9 @@ def default_kernels(target: Target) -> dict[str, Kernel]:
         kernels[label] = forward.Choice(problem, target, _MULTIPROCESSORS).kernel()
         kernels[f"backward {label}"] = backward.Kernels(problem, target, _MULTIPROCESSORS).main()
     decode = _problem(torch.bfloat16, 128, queries=1, paged=True)
-    return {**kernels, "paged decode bf16 D=128": forward.Choice(decode, target, _MULTIPROCESSORS).kernel()}
+    return {
+        **kernels,
+        "paged decode bf16 D=128": forward.Choice(decode, target, _MULTIPROCESSORS).kernel(),
+        "bf16 rope": rope.kernel(torch.bfloat16, torch.float32, torch.int32, interleaved=False, width=8),
+        "bf16 cache append": cache_append.kernel(torch.bfloat16, torch.float32, interleaved=False),
+    }
