@@ -74,6 +74,12 @@ def masked(
     trial.compare_gradients(softmax, x, dim, wrt=() if kind == torch.bool else ("mask",), **options)
 
 
+def shared_mask(trial: Trial, rows: int, width: int) -> None:
+    """So many rows share the mask that its gradient is summed in parts."""
+    x, mask = trial.normal(rows, width, dtype=FP32), trial.normal(width, dtype=FP32)
+    trial.compare_gradients(softmax, x, wrt=("mask",), mask=mask)
+
+
 def only_minus_infinity_hides(trial: Trial) -> None:
     x, least = trial.tensor([[0, 0], [1, 2], [-torch.inf, 0]], FP32), torch.finfo(FP32).min
     mask = trial.tensor([[least, least], [-torch.inf, -torch.inf], [0, -torch.inf]], FP32)
@@ -158,6 +164,8 @@ CASES.add(huge_values)
 CASES.add(causal, dtype=FP16, Tq=70, Tk=67)
 CASES.add(masked, dtype=BF16, width=72, kind=torch.bool)
 CASES.add(masked, dtype=FP32, width=45, kind=FP32, causal=True)
+CASES.add(shared_mask, rows=50, width=5)
+CASES.add(shared_mask, rows=1101, width=5)
 CASES.add(only_minus_infinity_hides)
 CASES.add(other_dimensions, dim=0)
 CASES.add(other_dimensions, dim=1)

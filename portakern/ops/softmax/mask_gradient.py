@@ -9,11 +9,12 @@ import torch
 
 from portakern import dispatch, settings
 from portakern.kernel import Kernel
-from portakern.ops import plans, registry
+from portakern.ops import partial_sums, plans, registry
 from portakern.ops.softmax import sweep
 
 _THREADS, _THREADS_IN_MULTIPROCESSOR = 256, 2048
 _LEAST_TERMS = 16  # in a part
+_MOST_PARTS = 64  # that are summed in one stage
 _LEAST_RANK = 4  # so that one kernel serves scores of up to four dimensions
 
 _plans = plans.Plans()
@@ -42,7 +43,8 @@ def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: tuple[int, ...], d
     terms = y.numel() // entries
     busy_parts = plans.ceil_div(site.device.multiprocessors * _THREADS_IN_MULTIPROCESSOR, entries)
     terms_in_part = max(plans.ceil_div(terms, busy_parts), _LEAST_TERMS)
-    parts = plans.ceil_div(terms, terms_in_part)
+    groups = _groups(plans.ceil_div(terms, terms_in_part))
+    parts = plans.round_up(plans.ceil_div(terms, terms_in_part), groups)
     written = dtype if parts == 1 else torch.float32
     views = [_by_entry(tensor, shape) for tensor in (y, dy, sums.expand(y.shape))]
     gather = kernel(y.dtype, dy.dtype, written, views[0].dim()).prepare(
@@ -50,14 +52,43 @@ def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: tuple[int, ...], d
         grid=plans.ceil_div(parts * entries, _THREADS),
     )  # fmt: skip
 
+    stages = []  # each sums the results of the one before
+    if groups > 1:
+        stages.append(_summing(site, (groups, parts // groups, entries), (groups, entries), torch.float32))
+    if parts > 1:
+        stages.append(_summing(site, (1, groups if groups > 1 else parts, entries), shape, dtype))
+
     def plan(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
         sums = site.empty(sums_shape, dtype=torch.float32)
         sum_rows(y, dy, sums)
         gradient = site.empty(shape if parts == 1 else (parts, *shape), dtype=written)
         gather(y, dy, sums, gradient)
-        return gradient if parts == 1 else gradient.sum(0).to(dtype)
+        for stage in stages:
+            gradient = stage(gradient)
+        return gradient
 
     return plan
+
+
+def _groups(parts: int) -> int:
+    """One thread sums an entry's parts, so many are first summed in groups."""
+    return math.isqrt(parts) if parts > _MOST_PARTS else 1
+
+
+def _summing(
+    site: dispatch.Site, parts_shape: tuple[int, int, int], shape: tuple[int, ...], dtype: torch.dtype
+) -> plans.Plan:
+    rows, _, entries = parts_shape
+    launch = partial_sums.prepare(
+        site.empty(parts_shape, dtype=torch.float32), site.empty((rows, entries), dtype=dtype)
+    )
+
+    def stage(parts: torch.Tensor) -> torch.Tensor:
+        total = site.empty(shape, dtype=dtype)
+        launch(parts, total)
+        return total
+
+    return stage
 
 
 def _by_entry(tensor: torch.Tensor, mask_shape: tuple[int, ...]) -> torch.Tensor:
