@@ -3,12 +3,13 @@
 import inspect
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import portakern as pk
-from portakern.bench import gated_delta
+from portakern.bench import gated_delta, measure, timing
 from portakern.integrations import fla as integration
 from portakern.suite.accuracy import error_share
 
@@ -118,3 +119,47 @@ def test_the_benchmarks_row(device, fla, inversions):
     assert contest.error_share(out) <= 1 < contest.error_share(out * 1.02)
     contest.peers["FLA"]()
     assert len(inversions) == 1
+
+
+@pytest.fixture
+def row(monkeypatch):
+    """The benchmark's row on a stand-in for FLA, which notes what is done to it, and fails when it is told to."""
+    state = SimpleNamespace(events=[], side="FLA", fails=None)
+
+    def rule(v, **_):
+        state.events.append(state.side)
+        if state.fails == state.side:
+            raise RuntimeError("a fault")
+        return v, None
+
+    def register():
+        state.events.append("register")
+        state.side = "ours"
+
+    def timer(call, device):
+        state.events.append("start")
+        call()
+        return 1.0
+
+    module = SimpleNamespace(chunk_gated_delta_rule=rule, naive_recurrent_gated_delta_rule=lambda v, **_: (v, None))
+    for name in ("fla", "fla.ops", "fla.ops.gated_delta_rule", "fla.ops.gated_delta_rule.naive"):
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(integration, "register", register)
+    monkeypatch.setattr(integration, "unregister", lambda: setattr(state, "side", "FLA"))
+    monkeypatch.setattr(timing, "microseconds", timer)
+    small = measure.Row("", "", lambda device: gated_delta.layer(device, backward=False, B=1, T=4, H=1, D=4))
+    state.measure = lambda: measure.measure(small, torch.device("cpu"))
+    return state
+
+
+def test_registering_is_not_timed(row):
+    row.measure()
+    assert row.events[-5:] == ["register", "start", "ours", "start", "FLA"]
+
+
+def test_a_fault_of_flas_skips_the_row_and_one_of_ours_does_not(row):
+    row.fails = "FLA"
+    assert row.measure().skipped == "FLA itself fails here: a fault"
+    row.fails = "ours"
+    with pytest.raises(RuntimeError, match="a fault"):
+        row.measure()

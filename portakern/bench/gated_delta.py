@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.nn.functional import logsigmoid, normalize
 
-from portakern.bench.measure import Contest, Row
+from portakern.bench import timing
+from portakern.bench.measure import Call, Contest, Row, UnavailableError
 from portakern.integrations import fla
 from portakern.suite.accuracy import error_share
 
 _CHECKED_TOKENS = 256  # the recurrence takes a step for each
+
+
+@contextmanager
+def _registered() -> Iterator[None]:
+    fla.register()
+    try:
+        yield
+    finally:
+        fla.unregister()
 
 
 def layer(
@@ -35,11 +47,12 @@ def layer(
         return out.detach()
 
     def ours() -> torch.Tensor:
-        fla.register()
-        try:
+        with _registered():
             return stock()
-        finally:
-            fla.unregister()
+
+    def timer(call: Call, device: torch.device) -> float:
+        with _registered() if call is ours else nullcontext():  # registering is no part of the call
+            return timing.microseconds(stock, device)
 
     def error(out: torch.Tensor) -> float:
         def first(x: torch.Tensor) -> Any:
@@ -49,7 +62,11 @@ def layer(
         return error_share(first(out), truth, first(stock()))
 
     fla.unregister()
-    return Contest(ours, {"FLA": stock}, error)
+    try:
+        stock()  # with nothing of ours in it
+    except RuntimeError as refusal:  # as its backward pass does on Hopper with Triton 3.4 to 3.7.0
+        raise UnavailableError(f"FLA itself fails here: {refusal}") from refusal
+    return Contest(ours, {"FLA": stock}, error, timer=timer)
 
 
 ROWS = [

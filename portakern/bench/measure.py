@@ -16,6 +16,10 @@ from portakern.suite.accuracy import Mismatch
 Call = Callable[[], Any]
 
 
+class UnavailableError(Exception):
+    """Something that a row needs from another library does not work here."""
+
+
 @dataclass(frozen=True)
 class Contest:
     ours: Call
@@ -59,7 +63,7 @@ def measure(row: Row, device: torch.device) -> Result:
     except Mismatch as mismatch:
         result.wrong = str(mismatch)
         return result
-    except (ImportError, torch.OutOfMemoryError) as lack:
+    except (ImportError, UnavailableError, torch.OutOfMemoryError) as lack:
         result.skipped = _first_line(lack)
         return result
 
