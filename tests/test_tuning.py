@@ -12,12 +12,14 @@ from typer.testing import CliRunner
 import portakern as pk
 from portakern import bench, settings, targets, tuning
 from portakern.bench import tune
+from portakern.bench.measure import Contest
 from portakern.cli import app
 from portakern.cli.bench import run_tuning
 from portakern.ops.int8 import product
 
 CPU, HOPPER = torch.device("cpu"), targets.find("sm_90a")
 M, N, K = 70, 40, 300
+Tiles = dataclasses.make_dataclass("Tiles", ["rows"], frozen=True)
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +48,18 @@ def test_the_winner_is_used_on_that_target_until_the_rule_wins_again(capsys):
     assert (depth(), depth(HOPPER.restricted(shared_limit=200_000))) == (256, 128)
     run_tuning(workload({64: 9.9, 128: 10, 256: 11}), CPU, as_json=False)
     assert depth() == 128
+
+
+def test_shapes_that_the_rule_treats_differently_have_a_winner_each():
+    def tiles(ruled):
+        candidates = [Tiles(rows) for rows in (1, 2, 3, 4)]
+        return tuning.choose("made up", HOPPER, "", Tiles(ruled), lambda: candidates).rows
+
+    def shape(ruled, best):
+        return lambda _: Contest(lambda: tiles(ruled), {}, lambda _: 0, timer=lambda call, _: 1 + (call() != best))
+
+    run_tuning([tune.Workload("made up", "two", [shape(1, best=3), shape(2, best=4)])], CPU, as_json=False)
+    assert (tiles(1), tiles(2)) == (3, 4)
 
 
 def test_a_wrong_result_never_wins(capsys):

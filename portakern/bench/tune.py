@@ -23,7 +23,7 @@ SetUp = Callable[[torch.device], Contest]
 
 @dataclass(frozen=True)
 class Workload:
-    """Shapes for which the rule makes one choice. There are several, so that no winner suits just one."""
+    """Shapes for which the rule mostly makes one choice. There are several, so that no winner suits just one."""
 
     kind: str
     label: str
@@ -40,7 +40,20 @@ class Outcome:
     gain: float = 1.0
 
 
+def by_choice(workload: Workload, device: torch.device) -> list[Workload]:
+    """Parts the shapes where the rule gives them different tiles on this GPU: a winner replaces one choice."""
+    shapes: dict[str, list[SetUp]] = {}
+    for set_up in workload.shapes:
+        trial = tuning.Trial(workload.kind)
+        _try(dataclasses.replace(workload, shapes=[set_up]), trial, device, Outcome(workload.label, ""))
+        shapes.setdefault(trial.decision, []).append(set_up)
+    if len(shapes) == 1:
+        return [workload]
+    return [Workload(workload.kind, f"{workload.label}, choice {n}", part) for n, part in enumerate(shapes.values(), 1)]
+
+
 def tune(workload: Workload, device: torch.device) -> Outcome:
+    """The workload must be one of `by_choice`'s."""
     first = tuning.Trial(workload.kind)
     outcome = Outcome(workload.label, "")
     _try(workload, first, device, outcome)

@@ -68,9 +68,10 @@ def run_tuning(workloads: list[tune.Workload], device: torch.device, as_json: bo
     try:
         tuning.remember({})  # a file that cannot be kept is found now, and not after minutes
         for workload in track(workloads, "tuning", console=Console(stderr=True), transient=True):
-            outcomes.append(outcome := tune.tune(workload, device))
-            if outcome.microseconds:
-                tuning.remember({outcome.decision: outcome.winner})
+            for part in tune.by_choice(workload, device):
+                outcomes.append(outcome := tune.tune(part, device))
+                if outcome.microseconds:
+                    tuning.remember({outcome.decision: outcome.winner})
     except (OSError, ValueError) as error:
         common.fail(str(error), common.CHECK_FAILED, as_json)
 
