@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ from portakern.ops.int8.weight import Int8Weight, by_block, check_block, quantiz
 
 FORMAT_VERSION = 1
 _STORED = ("weight_format", "weight_values", "weight_scales")
+
+# For a storage that Module.to has met: what converted it, which view of it that was, and the result.
+_converted: weakref.WeakKeyDictionary[Any, tuple[Any, Any, weakref.ref[torch.Tensor]]] = weakref.WeakKeyDictionary()
 
 
 class Int8Linear(torch.nn.Module):
@@ -72,6 +77,11 @@ class Int8Linear(torch.nn.Module):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
         return f"{sizes}, activations={self.activations!r}, rotated={self.rotated}"
 
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """torch converts each layer's buffers by themselves, which would give tied layers a weight each."""
+        weight = self.weight_values, self._scale_bits
+        return super()._apply(lambda x: _convert_once(fn, x) if any(x is part for part in weight) else fn(x), recurse)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         layout = [self.in_features, self.weight_block or 0, self.rotated, MODES.index(self.activations), self.block]
@@ -110,6 +120,19 @@ class Int8Linear(torch.nn.Module):
         device = values.device if assign else self.weight_values.device
         values, scales = (tensor.to(device, copy=not assign) for tensor in (values.contiguous(), by_block(scales)))
         self._adopt(Int8Weight(values, scales, in_features, weight.block, weight.rotated), MODES[mode], block)
+
+
+def _convert_once(convert: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor) is not torch.Tensor:  # it may have no storage
+        return convert(tensor)
+    storage, view = tensor.untyped_storage(), (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+    earlier = _converted.get(storage)
+    if earlier and earlier[0] is convert and earlier[1] == view and (result := earlier[2]()) is not None:
+        return result
+    result = convert(tensor)
+    if result is not tensor:
+        _converted[storage] = convert, view, weakref.ref(result)
+    return result
 
 
 def is_linear(module: torch.nn.Module) -> bool:

@@ -87,6 +87,17 @@ def test_tied_weights_stay_tied_and_skips_apply():
         pk.quantize_model(mlp(), skip=["*"])
 
 
+def test_tied_weights_stay_tied_on_another_device(device):
+    model = nn.ModuleDict({name: nn.Linear(200, 8) for name in ("a", "b", "own")})
+    model["b"].weight = model["a"].weight
+    pk.quantize_model(model)
+    for place in (device, "cpu", "meta"):
+        a, b, own = (layer.int8_weight for layer in model.to(place).values())
+        assert a.device.type == torch.device(place).type
+        assert a.values is b.values is not own.values
+        assert a.scales.untyped_storage() is b.scales.untyped_storage() is not own.scales.untyped_storage()
+
+
 def test_a_failure_leaves_the_model_whole():
     model = mlp()
     model[2].double()
