@@ -39,7 +39,7 @@ class Launch:
         self._address_words = [extent.word for extent in packed.extents]
         self._draws_jobs = packed.jobs is not None and packed.jobs > geometry.grid[0]
         self._is_simple = not (packed.maps or self._draws_jobs)
-        self._start = function.launcher_for(geometry, packed.extents) if all(geometry.grid) else _do_nothing
+        self._start = function.launcher(geometry, packed.extents) if all(geometry.grid) else _do_nothing
         self._idle_frames: list[_Frame] = []
 
     def __call__(self, *tensors: torch.Tensor) -> None:

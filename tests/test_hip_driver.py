@@ -132,7 +132,7 @@ class Machine:
         self.launches.append(launch)
         if not self.status:
             twin = compilers.native(targets.HOST).build(source, target).image
-            host.HostDevice(target).load(twin, launch.name, launch.manifest).launcher(launch.geometry)(parameters)
+            host.HostDevice(target).load(twin, launch.name, launch.manifest).launcher(launch.geometry, ())(parameters)
         return self.status
 
 

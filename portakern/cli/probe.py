@@ -37,10 +37,8 @@ def _facts(device: Capabilities, checks: list[verification.Check]) -> Iterator[t
     yield "copies", _COPIES[device.copy]
     yield "shared memory", f"{device.shared_limit / KIB:g} KiB a block"
     if device.memory_bytes is not None:
-        yield (
-            "memory",
-            f"{device.memory_bytes / KIB**3:.1f} GiB, with {(device.cache_bytes or 0) / KIB**2:g} MiB of cache",
-        )
+        memory, cache = device.memory_bytes / KIB**3, (device.cache_bytes or 0) / KIB**2
+        yield "memory", f"{memory:.1f} GiB, with {cache:g} MiB of cache"
     if device.multiprocessors is not None:
         yield "multiprocessors", device.multiprocessors
     yield "compiler", device.compiler or "none"
@@ -48,12 +46,8 @@ def _facts(device: Capabilities, checks: list[verification.Check]) -> Iterator[t
         yield "note", note
     for check in checks:
         status = "FAILED" if check.status == "failed" else check.status
-        yield (
-            "verify",
-            f"{check.capability}: {status}{', emulated' if check.ran_on == 'emulated' else ''}. {check.message}".rstrip(
-                ". "
-            ),
-        )
+        place = ", emulated" if check.ran_on == "emulated" else ""
+        yield "verify", f"{check.capability}: {status}{place}. {check.message}".rstrip(". ")
 
 
 def _print_section(title: str, facts: list[tuple[str, object]]) -> None:

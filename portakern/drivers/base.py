@@ -46,15 +46,12 @@ class Function(ABC):
     """A kernel loaded on a device."""
 
     @abstractmethod
-    def launcher(self, geometry: Geometry) -> Callable[[int], None]:
+    def launcher(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
         """Returns what queues the kernel on the current stream, given the address of its array of parameter addresses.
 
-        That array and the parameters may be reused as soon as the call returns.
+        That array and the parameters may be reused as soon as the call returns. Only a driver that has to copy the
+        tensors needs their extents.
         """
-
-    def launcher_for(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
-        """The same, for tensors of those extents. Only a driver that has to copy them needs to know."""
-        return self.launcher(geometry)
 
     def idle_counter(self) -> int | None:
         """The address of a zeroed job counter that only the current stream uses, if there is one to spare."""

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import importlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 
 from portakern import targets
 from portakern.compilers import Compiler, nvrtc
-from portakern.drivers.base import Function, Geometry, MapLayout
+from portakern.drivers.base import Extent, Function, Geometry, MapLayout
 from portakern.drivers.gpu import Gpu
 from portakern.errors import DeviceError, ToolchainError
 from portakern.manifest import Manifest
@@ -176,7 +176,7 @@ class CudaFunction(Function):
         dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(f"give {name} its shared memory", api.cuFuncSetAttribute(self._handle, dynamic, room))
 
-    def launcher(self, geometry: Geometry) -> Callable[[int], None]:
+    def launcher(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
         api, device = _api(), self._device
         start, handle = api.cuLaunchKernelEx, self._handle
         config_for = functools.lru_cache(_MOST_STREAMS)(functools.partial(_launch_config, geometry, self._is_early))

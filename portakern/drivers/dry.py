@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from portakern import compilers
-from portakern.drivers.base import Device, Function, Geometry, MapLayout
+from portakern.drivers.base import Device, Extent, Function, Geometry, MapLayout
 from portakern.manifest import Manifest
 from portakern.targets import KIB, Target
 
@@ -33,7 +33,7 @@ class DryDevice(Device):
 
 
 class _DryFunction(Function):
-    def launcher(self, geometry: Geometry) -> Callable[[int], None]:
+    def launcher(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
         return _ignore
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from portakern import targets
 from portakern.drivers import hip_binding
-from portakern.drivers.base import Function, Geometry
+from portakern.drivers.base import Extent, Function, Geometry
 from portakern.drivers.gpu import Gpu
 from portakern.errors import DeviceError, ToolchainError
 from portakern.manifest import Manifest
@@ -80,7 +80,7 @@ class HipFunction(Function):
         _images.append(image)
         self._handle = _checked(f"find {name}", _api().hipModuleGetFunction(module, name.encode()))
 
-    def launcher(self, geometry: Geometry) -> Callable[[int], None]:
+    def launcher(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
         api, device = _api(), self._device
         # HIP does not check this while a graph is captured.
         if any(

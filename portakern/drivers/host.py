@@ -6,14 +6,14 @@ import ctypes
 import functools
 import platform
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from portakern import compilers, sources, targets
 from portakern.drivers import shared_objects
-from portakern.drivers.base import Device, Function, Geometry, MapLayout
+from portakern.drivers.base import Device, Extent, Function, Geometry, MapLayout
 from portakern.errors import DeviceError
 from portakern.manifest import Manifest
 
@@ -62,7 +62,7 @@ class HostFunction(Function):
         clustered = hasattr(library, "pk_cluster_blocks")
         self._cluster = ctypes.c_int.in_dll(library, "pk_cluster_blocks").value if clustered else 1
 
-    def launcher(self, geometry: Geometry) -> Callable[[int], None]:
+    def launcher(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
         device, run = self._device, runtime().pk_launch
         fixed = (*geometry.grid, *geometry.block, device.target.wave_size, geometry.shared_bytes)
         blocks = geometry.grid[0] * geometry.grid[1] * geometry.grid[2]

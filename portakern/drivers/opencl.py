@@ -64,6 +64,10 @@ def device_count() -> int:
     return len(_devices())
 
 
+def is_cpu(handle: Any) -> bool:
+    return bool(handle.type & _api().device_type.CPU)
+
+
 def _spirv_version(handle: Any) -> tuple[int, ...]:
     """The newest that the device takes; empty if it takes none."""
     try:
@@ -78,7 +82,7 @@ def _sub_group_sizes(handle: Any) -> list[int]:
     needed = {"cl_intel_required_subgroup_size", "cl_khr_subgroup_shuffle"}
     if not needed <= set(handle.extensions.split()) or _spirv_version(handle) < (1, 3):
         return []
-    if handle.platform.name == "Portable Computing Language" and handle.type & _api().device_type.CPU:
+    if handle.platform.name == "Portable Computing Language" and is_cpu(handle):
         return list(_WAVE_SIZES)  # it makes any size, and does not answer the query
     try:
         query = ctypes.CDLL(_api()._cl.__file__).clGetDeviceInfo  # from the loader that pyopencl is linked to
@@ -96,7 +100,7 @@ def _sub_group_size(handle: Any) -> int | None:
     if asked not in ("auto", "sub_groups", "software"):
         raise ValueError(f"PORTAKERN_OPENCL_WAVES must be auto, sub_groups or software, got {asked!r}")
     # On CPUs, PoCL's and Intel's sub-group barriers give wrong results once waves take different paths.
-    if asked == "software" or (asked == "auto" and handle.type & _api().device_type.CPU):
+    if asked == "software" or (asked == "auto" and is_cpu(handle)):
         return None
     offered = _sub_group_sizes(handle)
     size = next((size for size in _WAVE_SIZES if size in offered), None)
@@ -150,18 +154,12 @@ class OpenclFunction(Function):
             self._most_threads = self._kernel.get_work_group_info(info.WORK_GROUP_SIZE, device.handle)
             self._static_bytes = self._kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device.handle)
 
-    def launcher(self, geometry: Geometry) -> Callable[[int], None]:
-        return self.launcher_for(geometry, ())
-
-    def launcher_for(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
+    def launcher(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
         self._check_limits(geometry)
-        size = self._manifest.size
 
         def launch(parameters: int) -> None:
-            # The parameters lie together, from the first one's address on.
-            data = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value or 0, size) if size else b""
             with _doing(f"run {self._name}"):
-                self._run(geometry, staging.Staging(data, extents))
+                self._run(geometry, staging.Staging(staging.parameters_at(parameters, self._manifest.size), extents))
 
         return launch
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import functools
 import math
 import os
@@ -156,20 +155,10 @@ class SimulatedFunction(Function):
         self._device, self._code, self._name, self._manifest = device, CodeObject(image), name, manifest
         self._program, self._departures = device.prepare(self._code)
 
-    def launcher(self, geometry: Geometry) -> Callable[[int], None]:
-        return self.launcher_for(geometry, ())
-
-    def launcher_for(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
+    def launcher(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
         if self._code.scratch_bytes and math.prod(geometry.block) > self._device.target.wave_size:
             raise NotImplementedError(f"{self._name} uses scratch, which the simulator does not keep apart by wave")
-        size = self._manifest.size
-
-        def launch(parameters: int) -> None:
-            # The parameters lie together, from the first one's address on.
-            data = ctypes.string_at(ctypes.c_void_p.from_address(parameters).value or 0, size) if size else b""
-            self._run(geometry, data, extents)
-
-        return launch
+        return lambda parameters: self._run(geometry, staging.parameters_at(parameters, self._manifest.size), extents)
 
     def _run(self, geometry: Geometry, parameters: bytes, extents: Sequence[Extent]) -> None:
         code, tensors = self._code, _GuardedCopies(parameters, extents)

@@ -53,6 +53,11 @@ class Staging:
         return Region(address, size, last.offset + address - last.address)
 
 
+def parameters_at(addresses: int, size: int) -> bytes:
+    """From the address of their addresses. They lie together, from the first one's on."""
+    return ctypes.string_at(ctypes.c_void_p.from_address(addresses).value or 0, size) if size else b""
+
+
 def write_back(region: Region, extent: Extent, from_device: np.ndarray) -> None:
     """Writes the tensor's elements alone: what lies between them may be another thread's."""
     strides = [stride * extent.element_bytes for stride in extent.strides]

@@ -145,7 +145,7 @@ def _on_opencl(survey: capabilities.Survey) -> Iterator[Job]:
         index = int(str(found.device).partition(":")[2])
         handle = dispatch.opencl_device(index).handle
         name = f"{found.name} through {handle.platform.name}"
-        if handle.type & opencl._api().device_type.CPU:  # not a GPU, so never `hardware`
+        if opencl.is_cpu(handle):  # not a GPU, so never `hardware`
             yield Job("opencl on a CPU", "emulated", changes={"opencl": index}, device_name=f"{name}, a CPU")
         else:
             yield Job(f"opencl on {found.name}", "hardware", changes={"opencl": index}, device_name=name)
