@@ -1,4 +1,4 @@
-"""The benchmark's whole models, at sizes that the host can run."""
+"""The benchmark's rows, at sizes that the host can run."""
 
 import sys
 
@@ -10,6 +10,58 @@ from portakern import bench
 from portakern.bench import gated_delta, measure, models, plot
 from portakern.cli import bench as command
 from portakern.cli.common import Op
+
+CPU = torch.device("cpu")
+
+
+def test_a_wrong_result_has_no_time():
+    row = measure.Row("table", "shape", lambda _: measure.Contest(lambda: 0, {"peer": lambda: 0}, lambda _: 1.5))
+    result = measure.measure(row, CPU)
+    assert (result.microseconds, result.speedups) == (None, {})
+    assert "1.5 times" in result.wrong
+
+
+def test_rows_are_checked_timed_and_drawn(tmp_path):
+    set_ups = [
+        lambda device: bench.attention.forward(device, 1, 2, 1, 40, 128, causal=True),
+        lambda device: bench.softmax.forward(device, 8, 100),
+        lambda device: bench.int8.matmul(device, 32, 32, 32),
+        lambda device: bench.inverse.inverse(device, 16, 1, 64, 2),
+    ]
+    results = [measure.measure(measure.Row(f"table {n}", "shape", set_up), CPU) for n, set_up in enumerate(set_ups)]
+    assert [result.wrong for result in results] == [None] * 4
+    assert "cuDNN" in results[0].skipped_peers
+    assert measure.mean_speedups(results)["table 1"]["copy"] == pytest.approx(results[1].speedups["copy"])
+    plot.save(plot.new_figure(), results, "CPU", tmp_path / "speed.png")
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("set_up", "sizes"),
+    [
+        (bench.softmax.backward, (8, 301)),
+        (bench.softmax.loss, (8, 301)),
+        (bench.softmax.along_the_middle, (4, 9, 10)),
+        (bench.inverse.packed, (64, 4, 256, 2)),
+    ],
+)
+def test_a_row_tells_right_from_wrong(set_up, sizes):
+    contest = set_up(CPU, *sizes)
+    result = contest.ours()
+    assert contest.error_share(result) <= 1 < contest.error_share(result * 1.2)
+
+
+def test_the_sweep_is_drawn_as_bandwidth(tmp_path):
+    results = [measure.Result("sweep", width, rate="2.00 TB/s", speedups={"copy": 0.5}) for width in ("32", "33")]
+    figure = plot.new_figure()
+    plot.save(figure, results, "CPU", tmp_path / "speed.png")
+    curves = {line.get_label(): line.get_xydata().tolist() for line in figure.axes[0].lines}
+    assert curves == {"copy": [[32, 4], [33, 4]], "portakern": [[32, 2], [33, 2]]}
+
+
+def test_attentions_host_time_row_compares_like_with_like():
+    contest = bench.attention.host_time(CPU)
+    torch.testing.assert_close(contest.ours(), contest.peers["torch"]().transpose(1, 2), atol=2e-2, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +90,7 @@ def test_models_are_timed_unless_ops_are_chosen():
 
 def test_a_row_whose_library_is_missing_is_skipped(monkeypatch, capsys, tmp_path):
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
-    results = [measure.measure(row, torch.device("cpu")) for row in gated_delta.ROWS]
+    results = [measure.measure(row, CPU) for row in gated_delta.ROWS]
     assert [(result.wrong, result.microseconds) for result in results] == [(None, None)] * 2
     command.print_results(results)
     assert capsys.readouterr().out.count("skipped: ") == 2

@@ -9,11 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from portakern import bench
-from portakern.bench import measure, plot
 from portakern.cli import app
-
-CPU = torch.device("cpu")
 
 
 def python(*args, **environment):
@@ -60,25 +56,3 @@ def test_bench_without_a_gpu():
     done = python("-m", "portakern", "bench", "--json")
     assert done.returncode == 1
     assert "needs a GPU" in json.loads(done.stdout)["error"]
-
-
-def test_a_wrong_result_has_no_time():
-    row = measure.Row("table", "shape", lambda _: measure.Contest(lambda: 0, {"peer": lambda: 0}, lambda _: 1.5))
-    result = measure.measure(row, CPU)
-    assert (result.microseconds, result.speedups) == (None, {})
-    assert "1.5 times" in result.wrong
-
-
-def test_rows_are_checked_timed_and_drawn(tmp_path):
-    set_ups = [
-        lambda device: bench.attention.forward(device, 1, 2, 1, 40, 128, causal=True),
-        lambda device: bench.softmax.forward(device, 8, 100),
-        lambda device: bench.int8.matmul(device, 32, 32, 32),
-        lambda device: bench.inverse.inverse(device, 16, 1, 64, 2),
-    ]
-    results = [measure.measure(measure.Row(f"table {n}", "shape", set_up), CPU) for n, set_up in enumerate(set_ups)]
-    assert [result.wrong for result in results] == [None] * 4
-    assert "cuDNN" in results[0].skipped_peers
-    assert measure.mean_speedups(results)["table 1"]["copy"] == pytest.approx(results[1].speedups["copy"])
-    plot.save(plot.new_figure(), results, "CPU", tmp_path / "speed.png")
-    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")

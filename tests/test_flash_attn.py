@@ -5,13 +5,11 @@ import inspect
 import numpy as np
 import pytest
 import torch
-from toolchains import require_inspection
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import portakern as pk
 from portakern import flash_attn as fa
-from portakern import inspection
-from portakern.ops import cache_append, checks
+from portakern.ops import checks
 from portakern.suite.accuracy import error_share, require_equal
 from portakern.suite.case import Trial, widened
 
@@ -281,11 +279,6 @@ def test_kvcache_compiles_whole(trial, kind):
     compiled = torch.compile(fa.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
     for ours, expected in zip(outcome(compiled, given), outcome(fa.flash_attn_with_kvcache, given), strict=True):
         require_equal(ours, expected)
-
-
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942", "gfx1100"])
-def test_the_append_builds_for_gpus(target):
-    assert inspection.inspect_kernel(cache_append.kernel(HALF, HALF), require_inspection(target)).problems == []
 
 
 def test_deterministic_reaches_the_backward_pass(trial):

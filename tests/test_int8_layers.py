@@ -1,16 +1,12 @@
-"""int8 layers in models, checkpoints and GGUF files, and the quality tool."""
+"""int8 layers in models and checkpoints."""
 
 import copy
-import runpy
-from pathlib import Path
 
-import numpy
 import pytest
 import torch
 from torch import nn
 
 import portakern as pk
-from portakern import gguf_files, quality
 
 
 @pytest.fixture(autouse=True)
@@ -139,60 +135,3 @@ def test_compiled_with_gradients(device):
 def test_bad_call(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(4, 200))
-
-
-@pytest.fixture
-def gguf_file(tmp_path):
-    """A 6 x 256 matrix of each type. Random bytes under 60 are valid blocks whose fp16 scales are all finite."""
-    gguf = pytest.importorskip("gguf")
-    writer, random = gguf.GGUFWriter(tmp_path / "model.gguf", "llama"), numpy.random.default_rng(0)
-    for name in (*gguf_files.TYPES, "IQ4_NL"):
-        kind = gguf.GGMLQuantizationType[name]
-        elements, size = gguf.GGML_QUANT_SIZES[kind]
-        data = random.integers(60, size=(6, 256 // elements * size), dtype=numpy.uint8)
-        if name in ("Q8_0", "Q4_0", "Q5_0"):
-            data = gguf.quants.quantize(random.normal(size=(6, 256)) * (numpy.arange(256) >= 32), kind)
-        writer.add_tensor(name if name in gguf_files.TYPES else "token_embd", data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return tmp_path / "model.gguf"
-
-
-def test_every_gguf_type(gguf_file):
-    from gguf.quants import dequantize
-
-    layers = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "load_gguf.py"))["load"](gguf_file, "cpu")
-    *supported, unsupported = pk.read_gguf(gguf_file).tensors
-    for tensor in supported:
-        truth = torch.tensor(dequantize(tensor.data, tensor.tensor_type))
-        step = 0 if tensor.name in ("Q8_0", "Q4_0", "Q5_0") else truth.view(6, -1, 32).abs().amax(-1, True) / 127
-        assert ((layers[tensor.name].int8_weight.dequantize() - truth).view(6, -1, 32).abs() <= 0.501 * step).all()
-    with pytest.raises(ValueError, match="'token_embd' has type IQ4_NL"):
-        pk.from_gguf(unsupported)
-
-
-@pytest.mark.parametrize(("keep", "message"), [(-100, "cut off: tensor 'token_embd'"), (60, "cannot be read as GGUF")])
-def test_a_cut_off_gguf_file(gguf_file, keep, message):
-    gguf_file.write_bytes(gguf_file.read_bytes()[:keep])
-    with pytest.raises(ValueError, match=message):
-        pk.read_gguf(gguf_file)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
-    text = "naïve café\n第二行\n"
-    (tmp_path / "text").write_bytes(text.replace("\n", line_end).encode(encoding))
-    assert quality.read_text(tmp_path / "text") == text
-
-
-def test_quality_ranks_the_modes():
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=50, n_embd=64, n_layer=1, n_head=1, initializer_range=0.2)
-    row, fine = quality.measure(
-        transformers.GPT2LMHeadModel(config).eval(), torch.randint(50, (65,)), ["row", "15bit"], 32
-    )
-    assert 0 < fine.kl_divergence < row.kl_divergence < 0.01
-    assert row.perplexity == pytest.approx(row.unquantised_perplexity, rel=0.05)

@@ -1,4 +1,4 @@
-"""The chunked inverse in use: in the gated delta rule, beside FLA's, and within its memory."""
+"""The chunked inverse in use: in the gated delta rule, and beside FLA's."""
 
 import runpy
 from pathlib import Path

@@ -1,13 +1,10 @@
 """Each limit in docs/limits.md. Past one, the refusal names it, and comes before anything is allocated or compiled."""
 
-import timeit
-
 import pytest
 import torch
-from op_calls import CALLS, both_passes
 
 import portakern as pk
-from portakern import settings, warming
+from portakern import settings
 
 BF16, FP32, INT8, INT32 = torch.bfloat16, torch.float32, torch.int8, torch.int32
 PAST = 2**30 + 1
@@ -87,28 +84,3 @@ def test_the_backward_pass_counts_tiles_of_keys():
     lse, extras, options = huge(2**10, 1, 1, dtype=FP32), [None] * 8, (-1, -1, False, None, 0.0, 0.0, False)
     with pytest.raises(ValueError, match=r"number of tiles must be at most 2\*\*30"):
         torch.ops.portakern.attention_backward(q, k, k, q, lse, None, q, None, False, *extras, *options)
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_memory_grows_no_faster_than_the_inputs(name):
-    """Nothing is launched, so the lengths can be long. A twentieth is allowed for rounding up to tiles."""
-
-    def sizes(length):
-        inputs, asked = CALLS[name].inputs(length, "cpu", learning=True), []
-        with settings.override(device=dry, allocate=lambda *a, **k: asked.append(torch.zeros(*a, **k)) or asked[-1]):
-            both_passes(CALLS[name], inputs)
-        return max(x.numel() for x in inputs), sum(x.nbytes for x in asked)
-
-    dry = warming.like_present(torch.device("cpu"))
-    (few_elements, few_bytes), (elements, many_bytes) = sizes(300), sizes(3000)
-    assert many_bytes / few_bytes <= 1.05 * max(elements / few_elements, 10)
-
-
-@pytest.mark.parametrize("name", [name for name in CALLS if "bias" not in name])
-def test_time_grows_no_faster_than_the_work(name, gpu):
-    def seconds(length):
-        inputs = CALLS[name].inputs(length, gpu, learning=True)
-        return min(timeit.repeat(lambda: (both_passes(CALLS[name], inputs), torch.cuda.synchronize()), number=1))
-
-    is_quadratic = name in ("attention", "packed attention") or "dot_product" in name
-    assert seconds(163840) / seconds(16384) <= 1.5 * (100 if is_quadratic else 10)

@@ -6,7 +6,6 @@ import math
 import pytest
 import torch
 
-from portakern import bench
 from portakern.bench import measure, sweep
 from portakern.cli.bench import print_cliffs
 
@@ -40,8 +39,3 @@ def test_a_cliff_is_judged_by_the_best_peer_and_not_by_a_copy(capsys):
     assert sweep.cliffs(results) == [(0.5, "FLA", results[3]), (0.7, "cuDNN", results[1])]
     print_cliffs(results)
     assert "2 of 4 shapes" in capsys.readouterr().out
-
-
-def test_attentions_host_time_row_compares_like_with_like():
-    contest = bench.attention.host_time(torch.device("cpu"))
-    torch.testing.assert_close(contest.ours(), contest.peers["torch"]().transpose(1, 2), atol=2e-2, rtol=0)
