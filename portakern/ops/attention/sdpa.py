@@ -68,7 +68,7 @@ def in_torch_layout(
     def folded(tensor: torch.Tensor, heads: int) -> torch.Tensor:
         if 1 < tensor.shape[-3] < heads:  # keys and values that differ in their head counts
             tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
-        return tensor.expand(*batch, heads, -1, -1).flatten(0, -4)
+        return _with_one_batch(tensor.expand(*batch, heads, -1, -1))
 
     if mask is not None:
         checks.broadcasts("attn_mask", mask, (*batch, heads, q.shape[-2], k.shape[-2]), "[..., H, Tq, Tk]")
@@ -90,6 +90,13 @@ def _is_usual(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enabl
 
 def _with_rank(tensor: torch.Tensor, rank: int) -> torch.Tensor:
     return tensor[(None,) * (rank - tensor.dim())] if tensor.dim() < rank else tensor
+
+
+def _with_one_batch(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dim() > 4 and isinstance(tensor.numel(), torch.SymInt):  # as in a non-strict export
+        # torch 2.11 gives merged dimensions the least of their strides, and then cannot prove which that is.
+        return tensor.reshape(-1).view(math.prod(tensor.shape[:-3]), *tensor.shape[-3:])
+    return tensor.flatten(0, -4)
 
 
 def _head_counts(query: int, key: int, value: int, enable_gqa: bool) -> tuple[int, int]:
