@@ -28,6 +28,7 @@ if torch.version.cuda:
     # Importing the bindings takes many times as long as loading a cached kernel, so no first call waits for it.
     with suppress(ImportError):
         importlib.import_module("cuda.bindings.driver")
+        importlib.import_module("cuda.bindings.nvrtc")
 
 
 @functools.cache
