@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,11 @@ class Site:
 
     device: Device
     target: targets.Target
-    empty: Callable[..., torch.Tensor]  # torch.empty there
+    allocator: Callable[[tuple[int, ...], torch.dtype], Callable[[], torch.Tensor]]  # `empty`, prepared
+
+    def empty(self, shape: Sequence[int], *, dtype: torch.dtype) -> torch.Tensor:
+        """torch.empty there."""
+        return self.allocator(tuple(shape), dtype)()
 
 
 def site_of(where: torch.device) -> Site:
@@ -59,4 +63,8 @@ def _site(where: torch.device, scope: settings.Scope) -> Site:
     else:
         raise ValueError(f"tensors must be on an NVIDIA GPU, an AMD GPU or the CPU, got {where}")
     target = device.target.restricted(chosen.lowering, chosen.async_copy, chosen.shared_limit)
-    return Site(device, target, functools.partial(chosen.allocate, device=where))
+
+    def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        return functools.partial(chosen.allocate, shape, dtype=dtype, device=where)
+
+    return Site(device, target, device.allocator if chosen.allocate is torch.empty else allocator)

@@ -36,7 +36,7 @@ class Launch:
         self, device: Device, function: Function, manifest: Manifest, packed: Packed, geometry: Geometry
     ) -> None:
         self._device, self._function, self._manifest, self._packed = device, function, manifest, packed
-        self._address_words = [extent.word for extent in packed.extents]
+        self._address_words = list(enumerate(extent.word for extent in packed.extents))
         self._draws_jobs = packed.jobs is not None and packed.jobs > geometry.grid[0]
         self._is_simple = not (packed.maps or self._draws_jobs)
         self._start = function.launcher(geometry, packed.extents) if all(geometry.grid) else _do_nothing
@@ -48,8 +48,8 @@ class Launch:
         except IndexError:
             frame = _Frame(self._manifest, self._packed.data)
         words = frame.words
-        for word, tensor in zip(self._address_words, tensors):  # noqa: B905 (a keyword slows zip down)
-            words[word] = tensor.data_ptr()
+        for n, word in self._address_words:  # making a zip would take longer than this loop
+            words[word] = tensors[n].data_ptr()
         if self._is_simple:
             self._start(frame.parameters)
         else:

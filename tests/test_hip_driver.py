@@ -109,7 +109,7 @@ class Machine:
         """From here on, CPU tensors count as being on that GPU."""
         device = dispatch.gpu(index)
         device.torch_device = torch.device("cpu")
-        site = dispatch.Site(device, device.target, torch.empty)
+        site = dispatch.Site(device, device.target, lambda shape, dtype: lambda: torch.empty(shape, dtype=dtype))
         self._monkeypatch.setattr(dispatch, "site_of", lambda where: site)
         return device
 

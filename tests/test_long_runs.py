@@ -14,6 +14,7 @@ import torch
 from op_calls import CALLS, Call, both_passes, normal
 
 import portakern as pk
+from portakern.drivers import gpu
 from portakern.ops import plans
 
 SCORES = Call(pk.softmax, lambda T: [normal(3, T)], (0,))  # here the length is that of a row
@@ -29,9 +30,10 @@ def all_plans():
 
 
 def holdings(device):
-    """What the process holds beside its plans, whose number has a limit of its own."""
+    """What the process holds beside its plans and their allocators, whose numbers have limits of their own."""
     for found in all_plans():
         found.clear()
+    gpu._allocator.cache_clear()
     gc.collect()
     held = {
         "Python blocks": sys.getallocatedblocks(),

@@ -54,7 +54,7 @@ def run_on(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
     def run(device, lowering="auto"):
-        site = dispatch.Site(device, device.target.restricted(lowering), torch.empty)
+        site = dispatch.Site(device, device.target.restricted(lowering), device.allocator)
         monkeypatch.setattr(dispatch, "site_of", lambda where: site)
         pk.Kernel(FILL, "fill")(torch.zeros(1, dtype=torch.int32), grid=1, block=1)
         return site.target

@@ -6,6 +6,7 @@ import pytest
 import torch
 from op_calls import CALLS, TRAINED, assert_same, both_passes
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -250,3 +251,38 @@ def test_vmap(name, device):
     samples = [CALLS[name].inputs(LENGTH, device, seed) for seed in range(2)]
     expected = [torch.stack(parts) for parts in zip(*(CALLS[name](*inputs) for inputs in samples), strict=True)]
     assert_same(list(torch.vmap(CALLS[name].__call__)(*map(torch.stack, zip(*samples, strict=True)))), expected)
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen.append(function)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("op", [pk.softmax, pk.log_softmax])
+def test_a_shortcut_serves_only_calls_like_the_first(op, device):
+    x, twin = torch.randn(8, 8, device=device).bfloat16(), getattr(pk.reference, op.__name__)
+    moved = x.new_empty(65)[1:].view(8, 8).copy_(x)
+    for like_x in (x, x, x.T, x[:1].expand(8, 8), moved, torch._neg_view(x), x.half(), x.cpu()):
+        torch.testing.assert_close(op(like_x), twin(like_x.float()).to(like_x.dtype))
+    assert op(x.to("meta")).is_meta
+    assert_same(torch.vmap(op)(x[None]), op(x)[None])
+    with torch.no_grad():
+        op(leaf := x.clone().requires_grad_())
+    assert op(leaf).requires_grad
+    with Recorder() as recorder:
+        op(x)
+    with Functions() as functions:
+        op(x)
+    assert list(recorder.arguments) == [torch.ops.portakern.softmax.default] == functions.seen[-1:]
+    with torch.autocast(device.type):
+        assert op(x).dtype == (torch.float32 if device.type == "cuda" else x.dtype)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        op(forward_ad.make_dual(x, x))
+    with pytest.raises(TypeError, match="dense"):
+        op(x.to_sparse())
+    assert "portakern::softmax" in str(torch.jit.trace(lambda x: op(x), x).graph)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,10 @@ class Device(ABC):
 
     def compiler(self) -> compilers.Compiler:
         return compilers.native(self.target)
+
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """Returns what does as torch.empty does here."""
+        return functools.partial(torch.empty, shape, dtype=dtype, device=self.torch_device)
 
     @abstractmethod
     def load(self, image: bytes, name: str, manifest: Manifest) -> Function: ...

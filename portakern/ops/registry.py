@@ -58,7 +58,7 @@ def is_direct(*tensors: Any) -> bool:
         or _C._is_torch_function_mode_enabled()
         or _C._are_functorch_transforms_active()
         or _C._is_any_autocast_enabled()
-        or _C._get_tracing_state()
+        or _C._is_tracing()
     )
 
 

@@ -81,10 +81,10 @@ def _plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, opt
     validation.check(q, k, v, extras)
     site, problem = dispatch.site_of(q.device), Problem(q, k, v, extras, options)
     empty, dtype, (out_shape, lse_shape) = site.empty, q.dtype, result_shapes(q, v)
+    new_out, new_lse = site.allocator(out_shape, dtype), site.allocator(lse_shape, torch.float32)
 
     def results() -> Results:
-        out, lse = empty(out_shape, dtype=dtype), empty(lse_shape, dtype=torch.float32)
-        return out, lse, empty(lse_shape, dtype=torch.float32) if keeps_residual else None
+        return new_out(), new_lse(), new_lse() if keeps_residual else None
 
     keeps_residual = problem.keeps_residual
     if 0 in lse_shape:

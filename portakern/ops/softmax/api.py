@@ -10,11 +10,12 @@ import torch
 
 from portakern import arrays, dispatch, settings
 from portakern.ops import checks, plans, registry
+from portakern.ops.shortcuts import Shortcuts
 from portakern.ops.softmax import mask_gradient, sweep
 
 _LARGEST_SCALE = torch.finfo(torch.float32).max
 
-_plans = plans.Plans()
+_plans, _shortcuts = plans.Plans(), Shortcuts()
 
 
 def softmax(
@@ -26,7 +27,11 @@ def softmax(
         causal: over the last two dimensions, aligned bottom-right: query i sees keys up to i + Tk - Tq.
         mask: broadcasts to x. A bool one shows where it is True. A float one is added, and hides where it is -inf.
     """
-    if registry.is_direct(x) if mask is None else registry.is_direct(x, mask):
+    if mask is None:
+        options = (dim, dtype, scale, causal, False)
+        if plan := _shortcuts.find(x, options) or _direct_plan(x, options):
+            return plan(x, None)
+    elif registry.is_direct(x, mask):
         return _run(x, dim, dtype, scale, causal, mask, False)
     if checks.has_arrays(x, mask):
         return arrays.call_with_tensors(softmax, **locals())
@@ -36,8 +41,9 @@ def softmax(
 
 def log_softmax(x: Any, dim: int = -1, dtype: Any = None) -> Any:
     """`torch.log_softmax`: x is cast to `dtype` first, and a row that is all -inf gives NaN."""
-    if registry.is_direct(x):
-        return _run(x, dim, dtype, 1.0, False, None, True)
+    options = (dim, dtype, 1.0, False, True)
+    if plan := _shortcuts.find(x, options) or _direct_plan(x, options):
+        return plan(x, None)
     if checks.has_arrays(x):
         return arrays.call_with_tensors(log_softmax, **locals())
     _check(x, dim, dtype, 1.0, False, None)
@@ -69,26 +75,40 @@ def _check(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, ma
         checks.same_device(x=x, mask=mask)
 
 
+def _direct_plan(x: Any, options: tuple[Any, ...]) -> plans.Plan | None:
+    """For a call with no mask, if it can skip torch's dispatcher."""
+    if not registry.is_direct(x):
+        return None
+    dim, dtype, scale, causal, log = options
+    plan = _plan_for(x, dim, dtype, scale, causal, None, log)
+    _shortcuts.add(x, options, plan)
+    return plan
+
+
 def _run(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask: Any, log: bool) -> Any:
+    return _plan_for(x, dim, dtype, scale, causal, mask, log)(x, mask)
+
+
+def _plan_for(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask: Any, log: bool) -> plans.Plan:
     try:
         key = (settings.current(), plans.layout_of(x), dim, dtype, scale, causal, plans.layout_of(mask), log)
         plan = _plans.get(key)
     except TypeError:  # an option that cannot be hashed
         _check(x, dim, dtype, scale, causal, mask)
         raise
-    return (plan or _plans.add(key, _plan(x, dim, dtype, scale, causal, mask, log)))(x, mask)
+    return plan or _plans.add(key, _plan(x, dim, dtype, scale, causal, mask, log))
 
 
 def _plan(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask: Any, log: bool) -> plans.Plan:
     _check(x, dim, dtype, scale, causal, mask)
-    empty, shape, output = dispatch.site_of(x.device).empty, tuple(x.shape), dtype or x.dtype
+    allocate = dispatch.site_of(x.device).allocator(tuple(x.shape), dtype or x.dtype)
     if x.numel() == 0:
-        return lambda x, mask: empty(shape, dtype=output)
-    operands, defines = (x, mask, empty(shape, dtype=output)), {"log": log, "scaled": bool(scale != 1)}
+        return lambda x, mask: allocate()
+    operands, defines = (x, mask, allocate()), {"log": log, "scaled": bool(scale != 1)}
     launch = sweep.prepare("forward", operands, operator.index(dim), [scale], defines, causal=bool(causal))
 
     def plan(x: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-        y = empty(shape, dtype=output)
+        y = allocate()
         if mask is None:
             launch(x, y)
         else:

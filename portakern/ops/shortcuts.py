@@ -1,0 +1,45 @@
+"""The quickest way from a call with one tensor to its plan, for ops whose kernels may take only microseconds."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import _C
+from torch.autograd import forward_ad
+
+from portakern import settings
+from portakern.arguments import VECTOR_BYTES
+from portakern.ops import plans
+
+_Guard: Any = _C._dynamo.guards.TensorGuards
+
+
+class Shortcuts:
+    """One of torch's compiled guards stands in for most of `registry.is_direct` and `plans.layout_of`.
+
+    It compares the tensor's device, dtype, sizes, strides and `requires_grad`, and the dispatch keys that a call would
+    have. Those tell of autocast, tracing, transforms and dispatch modes.
+    """
+
+    def __init__(self) -> None:
+        self._guarded: Any = plans.Plans()
+
+    def find(self, x: Any, options: Hashable) -> plans.Plan | None:
+        if torch.compiler.is_dynamo_compiling() or type(x) is not torch.Tensor:
+            return None
+        if forward_ad._current_level >= 0 or _C._is_torch_function_mode_enabled():
+            return None
+        try:
+            found = self._guarded.get((settings.current(), x.shape, x.dtype, x.data_ptr() % VECTOR_BYTES, options))
+        except (RuntimeError, TypeError):  # a tensor with no memory of its own, or an option that cannot be hashed
+            return None
+        return found[1] if found and found[0](x) else None
+
+    def add(self, x: torch.Tensor, options: Hashable, plan: plans.Plan) -> None:
+        """For a direct call. Of those that differ only in what the guard compares, the first keeps the place."""
+        key = (settings.current(), x.shape, x.dtype, x.data_ptr() % VECTOR_BYTES, options)
+        if not x.requires_grad and key not in self._guarded:
+            guard = _Guard(x, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._guarded.add(key, (guard.check, plan))
