@@ -18,6 +18,9 @@ class WaveMultiplier {
 
   PK_DEVICE WaveMultiplier(const Atom& atom, int /*wave*/) : atom(atom) {}
 
+  // Stores a 16 x 16 block of element(0) ..., if one instruction can.
+  template <class Tile, class F> PK_DEVICE bool store_at_once(Tile&, int, int, F) const { return false; }
+
   template <class T, Side S> PK_DEVICE auto to_piece(const float (&block)[Atom::elements]) const {
     static_assert(!is_same<T, int8>, "int8 factors come from shared tiles");
     if constexpr (splits<T>) {

@@ -93,9 +93,28 @@ template <int Pending> void wgmma_wait() {
   __builtin_memmove(product_queue(), product_queue() + due, left * sizeof(QueuedProduct));
 }
 
+struct StoreMatrix {
+  const uint32* registers;
+  uint8* row;
+
+  static void step(StoreMatrix* const* lanes) {
+    host::require_whole_wave(lanes);
+    for (int l = 0; l < 32; ++l)
+      for (int m = 0; m < 4; ++m) PK_MEMCPY(lanes[8 * m + l / 4]->row + l % 4 * 4, lanes[l]->registers + m, 4);
+  }
+};
+
+inline void stmatrix(void* row, const uint32 (&r)[4]) {
+  detail::expect_aligned(row, 16);
+  StoreMatrix mine{r, static_cast<uint8*>(row)};
+  host::meet<StoreMatrix::step>(mine);
+}
+
 template <class T> void pin(T&) {}
-template <class T> T* in_shared(T* pointer) { return pointer; }
 inline void fence_async_proxy() {}
+inline bool is_elected() { return lane_index() == 0; }
+inline void prefetch_map(const void*) {}
+inline void tma_prefetch(const void*, int, int) {}
 template <int Count> void give_up_registers() { static_assert(Count >= 24 && Count <= 256 && Count % 8 == 0); }
 template <int Count> void take_registers() { give_up_registers<Count>(); }
 

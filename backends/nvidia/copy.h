@@ -10,6 +10,9 @@ struct Copier {
   static constexpr bool uses_tensor_maps = true;
   struct alignas(64) TensorMap {
     uint64 opaque[16];
+
+    PK_DEVICE void prefetch() const { isa::prefetch_map(this); }
+    PK_DEVICE void prefetch_box(int row, int col) const { isa::tma_prefetch(this, col, row); }
   };
 #else
   static constexpr bool uses_tensor_maps = false;

@@ -11,7 +11,7 @@
 
 #define PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                                \
   extern "C" __global__ void __launch_bounds__(threads, resident_blocks) name(const __grid_constant__ Args args) { \
-    pk::detail::await_earlier_kernels();                                                                      \
+    pk::detail::await_earlier_kernels(args);                                                                  \
     pk_body_##name(args, *pk::dynamic_shared<Shared>());                                                      \
   }
 #define PK_EXPORT(name, ...) extern "C" { __device__ pk::detail::Manifest pk_manifest = __VA_ARGS__; }
@@ -76,10 +76,17 @@ PK_DEVICE int atomic_add(int* to, int value) { return atomicAdd(to, value); }
 
 namespace detail {
 
+template <class Args> PK_DEVICE auto give_hints(const Args& args, int) -> decltype(args.pk_hints()) { args.pk_hints(); }
+template <class Args> PK_DEVICE void give_hints(const Args&, long) {}
+
 // Lets the stream's next kernel be launched, and then waits until those before have ended and their writes show.
 // The compiler may move a load through a `const __restrict__` pointer above the wait.
-PK_DEVICE void await_earlier_kernels() {
-  if constexpr (PK_LAUNCHES_EARLY) asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+template <class Args> PK_DEVICE void await_earlier_kernels(const Args& args) {
+  if constexpr (PK_LAUNCHES_EARLY) {
+    asm volatile("griddepcontrol.launch_dependents;");
+    give_hints(args, 0);
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
 }
 
 PK_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __shfl_sync(~0u, value, from_lane); }

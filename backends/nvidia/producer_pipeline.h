@@ -6,8 +6,37 @@
 namespace pk {
 namespace detail {
 
-// Hands slots from the producer to the team and back. Both count what has gone through, for ever.
+// A Tuple for shared memory. NVRTC tests each conversion to a Tuple's base for null, which is slow there.
+template <class First, class... Rest> struct Members {
+  First first;
+  Members<Rest...> rest;
+};
+template <class Only> struct Members<Only> {
+  Only first;
+};
+
+template <int I, class... T> PK_DEVICE auto& member(Members<T...>& all) {
+  if constexpr (I == 0) return all.first;
+  else return member<I - 1>(all.rest);
+}
+
+// A place in a ring, and whether the lap is odd. It moves on without a division, which every step would wait for.
+template <int Stages> struct Cursor {
+  static constexpr bool wraps_itself = (Stages & (Stages - 1)) == 0;
+  uint32 packed = 2 * Stages - 1;  // just before the first
+
+  PK_DEVICE uint32 stage() const { return wraps_itself ? packed % Stages : packed / 2; }
+  PK_DEVICE uint32 parity() const { return (wraps_itself ? packed / Stages : packed) % 2; }
+  PK_DEVICE Cursor& operator++() {
+    packed = wraps_itself ? packed + 1 : packed >= 2 * (Stages - 1) ? parity() ^ 1 : packed + 2;
+    return *this;
+  }
+};
+
+// Hands slots from the producer to the team and back. Each side's cursor names the slot that it last handled.
 template <int Stages> struct Handover {
+  using Cursor = detail::Cursor<Stages>;
+
   isa::Mbarrier filled[Stages], emptied[Stages];
 
   PK_DEVICE void init(int team_waves) {
@@ -15,17 +44,17 @@ template <int Stages> struct Handover {
   }
 
   // Returns the barrier on which to announce the new contents.
-  PK_DEVICE isa::Mbarrier& wait_until_empty(uint32 sequence) {
-    emptied[sequence % Stages].wait((sequence / Stages & 1) ^ 1);
+  PK_DEVICE isa::Mbarrier& wait_until_empty(Cursor at) {
+    emptied[at.stage()].wait(at.parity() ^ 1);
     sync_wave();
-    return filled[sequence % Stages];
+    return filled[at.stage()];
   }
 
-  PK_DEVICE void wait_until_full(uint32 sequence) { filled[sequence % Stages].wait(sequence / Stages & 1); }
+  PK_DEVICE void wait_until_full(Cursor at) { filled[at.stage()].wait(at.parity()); }
 
-  PK_DEVICE void hand_back(uint32 sequence) {
+  PK_DEVICE void hand_back(Cursor at) {
     sync_wave();
-    if (thread_index() % wave_size == 0) emptied[sequence % Stages].arrive();
+    if (thread_index() % wave_size == 0) emptied[at.stage()].arrive();
   }
 };
 
@@ -34,6 +63,8 @@ template <int Stages> struct Handover {
 template <class TeamType, class... Rings> class Pipeline {
   static constexpr int rings = sizeof...(Rings);
   static_assert(((Rings::stages > 0) && ...), "with a copy engine, every ring needs a stage");
+  using Cursors = Tuple<detail::Cursor<Rings::stages>...>;
+  using Round = detail::Cursor<2>;
   // Registers move between whole warpgroups, and a single group can have all it may address anyway.
   static constexpr bool moves_registers = TeamType::waves % 4 == 0 && TeamType::waves > 4;
   static constexpr int producer_registers = TeamType::waves == 8 ? 24 : 32;
@@ -45,7 +76,7 @@ template <class TeamType, class... Rings> class Pipeline {
   PK_DEVICE void run(const Jobs& jobs, Describe describe, Plan plan, Work work) {
     if (thread_index() == 0) {
       job_handover_.init(TeamType::waves);
-      repeat<rings>([&](auto ring) { get<decltype(ring)::value>(handovers_).init(TeamType::waves); });
+      repeat<rings>([&](auto ring) { detail::member<decltype(ring)::value>(handovers_).init(TeamType::waves); });
       isa::fence_async_proxy();
     }
     sync_block();
@@ -66,16 +97,18 @@ template <class TeamType, class... Rings> class Pipeline {
    public:
     PK_DEVICE explicit Feed(Pipeline& pipeline) : pipeline_(pipeline) {}
     template <int... I> PK_DEVICE void acquire() {
-      (get<I>(pipeline_.handovers_).wait_until_full(acquired_[I]++), ...);
+      (detail::member<I>(pipeline_.handovers_).wait_until_full(++get<I>(acquired_)), ...);
     }
     template <int I> PK_DEVICE const auto& newest() const {
-      return *isa::in_shared(&get<I>(pipeline_.slots_)[acquired_[I] - 1]);
+      return detail::member<I>(pipeline_.slots_).tile[get<I>(acquired_).stage()];
     }
-    template <int I> PK_DEVICE void release() { get<I>(pipeline_.handovers_).hand_back(released_[I]++); }
+    template <int I> PK_DEVICE void release() {
+      detail::member<I>(pipeline_.handovers_).hand_back(++get<I>(released_));
+    }
 
    private:
     Pipeline& pipeline_;
-    uint32 acquired_[rings] = {}, released_[rings] = {};
+    Cursors acquired_ = {}, released_ = {};
   };
 
   // The producer works a job out, and the team gets the answer.
@@ -92,9 +125,9 @@ template <class TeamType, class... Rings> class Pipeline {
   template <class Job, class Work> PK_DEVICE void consume(Work& work) {
     TeamType team(scratch_);
     Feed feed(*this);
-    for (uint32 round = 0;; ++round) {
-      job_handover_.wait_until_full(round);
-      const Notice& notice = notices_[round % 2];
+    for (Round round;;) {
+      job_handover_.wait_until_full(++round);
+      const Notice& notice = notices_[round.stage()];
       if (!detail::uniform(notice.exists)) return;
       Words<Job> job;
       PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = detail::uniform(notice.job[w]);
@@ -105,10 +138,11 @@ template <class TeamType, class... Rings> class Pipeline {
 
   template <class Describe, class Plan> PK_DEVICE void produce(const Jobs& jobs, Describe& describe, Plan& plan) {
     const bool leader = thread_index() % wave_size == 0;
-    uint32 loaded[rings] = {}, round = 0;
-    for (int number = block_index(); number < jobs.count; ++round) {
+    Cursors loaded = {};
+    Round round;
+    for (int number = block_index(); number < jobs.count;) {
       const auto job = describe(number);
-      announce(round, true, job);
+      announce(++round, true, job);
 
       const auto walks = plan(job);
       int steps = 0;
@@ -117,29 +151,30 @@ template <class TeamType, class... Rings> class Pipeline {
         repeat<rings>([&](auto ring) {
           constexpr int I = decltype(ring)::value;
           if (step >= get<I>(walks).count) return;
-          isa::Mbarrier& landed = get<I>(handovers_).wait_until_empty(loaded[I]);
-          detail::copy_tile(get<I>(slots_)[loaded[I]++], get<I>(walks), step, landed);
+          const auto at = ++get<I>(loaded);
+          isa::Mbarrier& landed = detail::member<I>(handovers_).wait_until_empty(at);
+          detail::copy_tile(detail::member<I>(slots_).tile[at.stage()], get<I>(walks), step, landed);
         });
 
       // Each job draws one ticket, so the last draw leaves the counter at zero for the next launch.
       if (jobs.count <= block_count()) number = jobs.count;
       else number = shuffle(leader ? block_count() + int(isa::count_up_to(jobs.counter, jobs.count - 1)) : 0, 0);
     }
-    announce(round, false, 0);
+    announce(++round, false, 0);
   }
 
-  template <class Job> PK_DEVICE void announce(uint32 round, bool exists, const Job& job) {
+  template <class Job> PK_DEVICE void announce(Round round, bool exists, const Job& job) {
     isa::Mbarrier& announced = job_handover_.wait_until_empty(round);
     if (thread_index() % wave_size != 0) return;
     const auto words = bit_cast<Words<Job>>(job);
-    notices_[round % 2].exists = exists;
-    PK_UNROLL for (int w = 0; w < words.count; ++w) notices_[round % 2].job[w] = words.word[w];
+    notices_[round.stage()].exists = exists;
+    PK_UNROLL for (int w = 0; w < words.count; ++w) notices_[round.stage()].job[w] = words.word[w];
     announced.arrive();
   }
 
-  Tuple<detail::Slots<Rings>...> slots_;
+  detail::Members<detail::Slots<Rings>...> slots_;
   typename TeamType::Scratch scratch_;
-  Tuple<detail::Handover<Rings::stages>...> handovers_;
+  detail::Members<detail::Handover<Rings::stages>...> handovers_;
   detail::Handover<2> job_handover_;
   Notice notices_[2];
 };

@@ -14,9 +14,9 @@ template <int Pending> PK_DEVICE void wgmma_wait() {
 PK_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 PK_DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
 
-// Tells the compiler where a pointer leads, which it loses track of through the pipeline.
-template <class T> PK_DEVICE T* in_shared(T* pointer) {
-  return static_cast<T*>(__cvta_shared_to_generic(shared_address(pointer)));
+PK_DEVICE void stmatrix(void* row, const uint32 (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 }
 
 // Makes this thread's writes to shared memory visible to wgmma and to the copy engine.
@@ -27,6 +27,18 @@ template <int Count> PK_DEVICE void give_up_registers() {
 }
 template <int Count> PK_DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// True in one lane of a wave, all of which must ask. The compiler then knows that no other issues what follows.
+PK_DEVICE bool is_elected() {
+  uint32 elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
+
+PK_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+PK_DEVICE void tma_prefetch(const void* map, int col, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(col), "r"(row));
 }
 
 // Returns the old count and adds one, wrapping to zero after `last`.

@@ -45,7 +45,7 @@ PK_DEVICE void copy_tile(Tile& to, const WalkType& walk, int step, isa::Mbarrier
     if (walk.end_row < source_rows && rows < Tile::rows) {
       copy_by_hand(to, walk.view(step), 0, Tile::rows);
       if (lane == 0) landed.arrive();
-    } else if (lane == 0) {
+    } else if (isa::is_elected()) {
       landed.arrive_expecting(Tile::rows * row_bytes);
       copy_boxes(to, 0, *walk.source, from, landed);
     }

@@ -35,6 +35,15 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
     WaveMultiplier::sync(threads);
   }
 
+  // Each group of eight lanes points at the rows of one quarter.
+  template <class Tile, class F> PK_DEVICE bool store_at_once(Tile& to, int row, int col, F element) const {
+    using T = typename Tile::Element;
+    const uint32 lane = atom.lane;
+    if constexpr (sizeof(T) == 2)
+      isa::stmatrix(to.at(row, col, lane % 16, lane / 16 * 8), Vector<T, 8>::of(element).word);
+    return sizeof(T) == 2;
+  }
+
   static constexpr int add_width = 4;
   static PK_DEVICE void add(float* to, const float* values) { isa::add_four(to, values); }
 

@@ -16,6 +16,13 @@ namespace detail {
 
 struct NoGather {};
 
+template <class Map> PK_DEVICE void prefetch_map(const Map& map) {
+  if constexpr (Copier::uses_tensor_maps) map.prefetch();
+}
+template <class Map> PK_DEVICE void prefetch_box(const Map& map, int row, int col) {
+  if constexpr (Copier::uses_tensor_maps) map.prefetch_box(row, col);
+}
+
 template <int Rank> struct EvenSteps {
   Corner<Rank> first;
   int rows, cols;
@@ -94,6 +101,14 @@ template <class SharedTileType, int Rank, int Run = SharedTileType::rows> struct
     auto* address = tensor.data + corner.index[Rank - 1];
     PK_UNROLL for (int dim = 0; dim < Rank - 1; ++dim) address += corner.index[dim] * tensor.stride[dim];
     return address;
+  }
+
+  // Hints, for one thread to give: that this Source will soon be read, and that the tile with that corner will.
+  PK_DEVICE void prefetch() const { detail::prefetch_map(map); }
+  PK_DEVICE void prefetch(int row, int col) const {
+    static_assert(Rank == 2, "only a matrix's tiles can be prefetched");
+    PK_UNROLL for (int panel = 0; panel < Tile::cols; panel += Tile::panel_cols)
+      detail::prefetch_box(map, row, col + panel);
   }
 
   // The one tile whose corner is there; down() or across() makes it the first of several.

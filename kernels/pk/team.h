@@ -147,21 +147,9 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
   // Writes f(element, Position) to global memory, by way of the scratch so that whole lines go out.
   template <class ViewType, class Acc, class F> PK_DEVICE void write(const ViewType& to, const Acc& tile, F f) const {
-    using T = Plain<decltype(*to.at(0, 0))>;
-    constexpr int span = power_of_two_in(Acc::col_blocks, 8 / int(sizeof(T)));
-    auto& staged = *reinterpret_cast<detail::SwizzledTile<T, 16, 16 * span>*>(scratch_);
-    const Placement place = placement<Acc>();
-    const bool vectorised = to.is_vectorised();
-    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
-      PK_UNROLL for (int first = 0; first < Acc::col_blocks; first += span) {
-        const Team me = afresh();
-        PK_UNROLL for (int j = first; j < first + span; ++j)
-          me.store_block(staged, 0, 16 * (j - first),
-                         [&](int e) { return f(tile.x[i][j][e], me.template position<Acc>(i, j, e)); });
-        sync_wave();
-        me.copy_out(to.from(place.row + i * place.row_step, place.col + 16 * first), staged, vectorised);
-        sync_wave();
-      }
+    // One test for the whole tile keeps the usual case's code together, and so quick to fetch.
+    if (to.is_vectorised()) write_staged<true>(to, tile, f);
+    else write_staged<false>(to, tile, f);
   }
 
   template <class ViewType, class Acc> PK_DEVICE void write(const ViewType& to, const Acc& tile) const {
@@ -171,10 +159,12 @@ template <int WaveRows, int WaveCols = 1> class Team {
   // Adds a float tile atomically to as many floats of global memory, which keep it in the order that is fastest for
   // that. The same kind of team can read_sum() it in a later kernel.
   template <class Acc> PK_DEVICE void add_to_sum(float* sum, const Acc& tile) const {
+    sum += first_of_sum<Acc>();
     for_each_group(tile, [&](const float* x, int at) { Engine::add(sum + at, x); });
   }
 
   template <class Acc> PK_DEVICE void read_sum(Acc& tile, const float* sum) const {
+    sum += first_of_sum<Acc>();
     for_each_group(tile, [&](float* x, int at) {
       const auto group = load_vector<Engine::add_width>(sum + at);
       PK_UNROLL for (int e = 0; e < group.size; ++e) x[e] = group[e];
@@ -221,18 +211,23 @@ template <int WaveRows, int WaveCols = 1> class Team {
     engine_.template start<Add, Begin, End>(sum, a, b, placement<Acc>());
   }
 
-  // Calls f(the elements of one atomic addition, their offset), with the lanes' groups side by side.
+  // The lanes' groups lie side by side.
+  template <class Acc> PK_DEVICE int first_of_sum() const {
+    return wave_ * Acc::row_blocks * Acc::col_blocks * 256 + lane_ * Engine::add_width;
+  }
+
+  // Calls f(the elements of one atomic addition, their offset from the lane's first).
   template <class Acc, class F> PK_DEVICE void for_each_group(Acc& tile, F f) const {
     constexpr int blocks = Acc::row_blocks * Acc::col_blocks;
-    const int first = wave_ * blocks * 256 + lane_ * Engine::add_width;
     PK_UNROLL for (int n = 0; n < blocks; ++n)
       PK_UNROLL for (int e = 0; e < Atom::elements; e += Engine::add_width)
-        f(&tile.x[n / Acc::col_blocks][n % Acc::col_blocks][e], first + 256 * n + wave_size * e);
+        f(&tile.x[n / Acc::col_blocks][n % Acc::col_blocks][e], 256 * n + wave_size * e);
   }
 
   template <class Shared, class F> PK_DEVICE void store_block(Shared& to, int row, int col, F element) const {
     using T = typename Shared::Element;
     constexpr int run = min(Atom::run, vector_size<T>);
+    if (engine_.store_at_once(to, row, col, element)) return;
     PK_UNROLL for (int e = 0; e < Atom::elements; e += run) {
       T* address = to.at(row, col, atom().row(e), atom().col(e));
       if constexpr (run == 1) *address = convert<T>(element(e));
@@ -240,16 +235,39 @@ template <int WaveRows, int WaveCols = 1> class Team {
     }
   }
 
-  template <class ViewType, class Staged>
-  PK_DEVICE void copy_out(const ViewType& to, const Staged& staged, bool vectorised) const {
+  // From block column First on, in the widest spans that the scratch holds.
+  template <bool Vectorised, int First = 0, class ViewType, class Acc, class F>
+  PK_DEVICE void write_staged(const ViewType& to, const Acc& tile, F f) const {
+    using T = Plain<decltype(*to.at(0, 0))>;
+    constexpr int left = Acc::col_blocks - First, most = 8 / sizeof(T);
+    constexpr int span = left >= most ? most : left >= 4 ? 4 : left >= 2 ? 2 : 1;
+    auto& staged = *reinterpret_cast<detail::SwizzledTile<T, 16, 16 * span>*>(scratch_);
+    const Placement place = placement<Acc>();
+    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i) {
+      const Team me = afresh();
+      PK_UNROLL for (int j = First; j < First + span; ++j)
+        me.store_block(staged, 0, 16 * (j - First),
+                       [&](int e) { return f(tile.x[i][j][e], me.template position<Acc>(i, j, e)); });
+      sync_wave();
+      me.template copy_out<Vectorised>(to.from(place.row + i * place.row_step, place.col + 16 * First), staged);
+      sync_wave();
+    }
+    if constexpr (span < left) write_staged<Vectorised, First + span>(to, tile, f);
+  }
+
+  template <bool Vectorised, class ViewType, class Staged>
+  PK_DEVICE void copy_out(const ViewType& to, const Staged& staged) const {
     using T = typename Staged::Element;
     constexpr int per_row = Staged::cols / vector_size<T>;
-    if (vectorised) {
-      PK_UNROLL for (int first = 0; first < 16; first += wave_size / per_row) {
-        const int row = first + lane_ / per_row, col = lane_ % per_row * vector_size<T>;
-        if (row < min(to.rows, 16) && col < to.cols)
-          store_vector(to.at(row, col), load_vector<vector_size<T>>(staged.at(row, col)));
-      }
+    if constexpr (Vectorised) {
+      constexpr int at_once = wave_size / per_row, passes = ceil_div(16, at_once);
+      const int row = lane_ / per_row, col = lane_ % per_row * vector_size<T>;
+      Vector<T, vector_size<T>> vectors[passes];  // all are loaded first, so that no store waits for its own
+      PK_UNROLL for (int n = 0; n < passes; ++n)
+        vectors[n] = load_vector<vector_size<T>>(staged.at((n * at_once + row) % 16, col));
+      auto mine = to.from(row, col);
+      PK_UNROLL for (int n = 0; n < passes; ++n, mine.skip_rows(at_once))
+        if (mine.rows > 0 && mine.cols > 0 && (at_once <= 16 || row < 16)) store_vector(mine.at(0, 0), vectors[n]);
     } else {
       PK_ROLLED for (int i = lane_; i < 16 * Staged::cols; i += wave_size) {
         const int row = i / Staged::cols, col = i % Staged::cols;
