@@ -80,7 +80,7 @@ def _softmax() -> None:
 def _int8() -> None:
     for dtype, (outputs, depth) in itertools.product(_HALVES, _LAYERS):
         weight = quantize(torch.empty(outputs, depth, dtype=dtype), rotate=True)
-        for rows in _LENGTHS:
+        for rows in (*_LENGTHS[:6], *range(64, 4097, 64)):  # these tiles are chosen to fill the device
             int8_linear(torch.empty(rows, depth, dtype=dtype), weight)
             int8_matmul(torch.empty(rows, depth, dtype=torch.int8), weight.values)
 

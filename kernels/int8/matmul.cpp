@@ -2,9 +2,11 @@
 //
 // Parameters: OUTPUT, BIAS; ROWS, COLS and DEPTH, the tiles' sides; WAVE_ROWS, WAVE_COLS, STAGES, RESIDENT;
 // A_BLOCK and B_BLOCK, the K elements that share a scale: a power of two from 32, or 0 for the whole row;
-// HIGH_PLANE, if the left factor is a + 128 a_high; SPLIT, if jobs share K and write partial results.
+// HIGH_PLANE, if the left factor is a + 128 a_high; SPLIT, if jobs share K and write partial results;
+// SWAPPED, if the weights are the left factor, since tiles can be narrower than they can be low: out is then b a^T.
 #include <portakern.h>
 
+#include "int8/epilogue.h"
 #include "int8/job.h"
 
 using Team = pk::Team<WAVE_ROWS, WAVE_COLS>;
@@ -32,28 +34,36 @@ struct Args {
   pk::Tensor<const BIAS, 1> bias;               // likewise
   pk::Tensor<OUTPUT, 3> out;                    // [splits, M, N]
   pk::Jobs jobs;
+
+  PK_DEVICE Job job(int number) const {
+    return Job::describe(number, a.size(0), b.size(0), a.size(1), SPLIT ? out.size[0] : 1);
+  }
+
+  // The weights start on their way while the activations are still being quantised.
+  PK_DEVICE void pk_hints() const {
+    if (pk::thread_index() != Pipeline::threads - 1) return;
+    a.prefetch(), b.prefetch();
+    const Job first = job(pk::block_index());
+    if ((SWAPPED ? first.col : first.row) != 0) return;
+    PK_ROLLED for (int step = first.first_step; step < first.first_step + pk::min(first.steps, STAGES); ++step)
+      SWAPPED ? a.prefetch(first.row, step * DEPTH) : b.prefetch(first.col, step * DEPTH);
+  }
 };
 
-// Past the end, any entry will do: that result is never stored.
-template <class T> PK_DEVICE float entry(const pk::Tensor<const T, 1>& values, int index, float if_missing) {
-  return values.data ? float(values.data[pk::min(index, int(values.size[0]) - 1)]) : if_missing;
-}
+using Ending = Epilogue<Team>;
 
-template <class Tile> PK_DEVICE void write_scaled(Team& team, const Tile& sums, const Args& args, const Job& job) {
-  Team::PerRow<ROWS> row_scale;
-  team.for_each_row(row_scale, [&](pk::Position at) { row_scale[at] = entry(args.scale_a, job.row + at.row, 1.0f); });
-  team.write(args.out.matrix(SPLIT ? job.split : 0).from(job.row, job.col), sums, [&](auto x, pk::Position at) {
-    const float bias = SPLIT && job.split > 0 ? 0.0f : entry(args.bias, job.col + at.col, 0.0f);
-    return pk::fma(float(x) * row_scale[at], entry(args.scale_b, job.col + at.col, 1.0f), bias);
-  });
-}
+struct Shared {
+  Pipeline pipeline;
+  Ending::Columns columns;
+};
 
 // Adds one step's products to the total, a part at a time: within a part, the block scales hold.
 template <class Left, class Right, class High, class AScales, class BScales>
 PK_DEVICE void add_blocks(Team& team, Totals& total, Left a, Right b, High a_high, AScales a_scales, BScales b_scales) {
   constexpr int part = pk::min(pk::min(A_BLOCK ? A_BLOCK : DEPTH, B_BLOCK ? B_BLOCK : DEPTH), DEPTH);
   constexpr int parts = DEPTH / part;
-  constexpr int lag = Team::asynchronous && !HIGH_PLANE;  // the next product runs while this one is scaled
+  // The next product runs while this one is scaled, unless it is so short that its registers are better spent.
+  constexpr int lag = Team::asynchronous && !HIGH_PLANE && part > 32;
   Sums sums[1 + lag], high;
 
   pk::repeat<parts + lag>([&](auto turn) {
@@ -73,16 +83,14 @@ PK_DEVICE void add_blocks(Team& team, Totals& total, Left a, Right b, High a_hig
         return block ? *ring.tile().at(done * part / pk::max(block, 1), line) : 1.0f;
       };
       team.for_each(total, sum, [&](float& x, int block_sum, pk::Position at) {
-        x = pk::fma(float(block_sum), scale(a_scales, A_BLOCK, at.row) * scale(b_scales, B_BLOCK, at.col), x);
+        x = pk::fma(float(block_sum) * scale(b_scales, B_BLOCK, at.col), scale(a_scales, A_BLOCK, at.row), x);
       });
     }
   });
 }
 
-PK_KERNEL(int8_matmul, Args, Pipeline, Pipeline::threads, RESIDENT) {
-  const auto describe = [&](int number) {
-    return Job::describe(number, args.a.size(0), args.b.size(0), args.a.size(1), SPLIT ? args.out.size[0] : 1);
-  };
+PK_KERNEL(int8_matmul, Args, Shared, Pipeline::threads, RESIDENT) {
+  const auto describe = [&](int number) { return args.job(number); };
   const auto plan = [&](const Job& job) {
     const int k = SPLIT ? job.first_step * DEPTH : 0;
     const auto scales = [&](const auto& source, int block, int line) {
@@ -106,6 +114,10 @@ PK_KERNEL(int8_matmul, Args, Pipeline, Pipeline::threads, RESIDENT) {
     };
     const auto acquire = [](auto... rings) { pk::acquire(rings...); };
     const auto release = [](auto... rings) { pk::release(rings...); };
+    Ending ending(team, args.scale_a, args.scale_b, args.bias, job);
+    const auto write = [&](const auto& tile) {
+      ending.write(team, shared.columns, args.out.matrix(SPLIT ? job.split : 0), job, tile);
+    };
     Sums sum = {}, high = {};
     Totals total = {};
 
@@ -115,7 +127,7 @@ PK_KERNEL(int8_matmul, Args, Pipeline, Pipeline::threads, RESIDENT) {
         add_blocks(team, total, a, b, a_high, a_scales, b_scales);
         on_rings(release);
       }
-      return write_scaled(team, total, args, job);
+      return write(total);
     }
 
     // An asynchronous product stays in flight while the next one starts, and holds its tiles that much longer.
@@ -134,12 +146,10 @@ PK_KERNEL(int8_matmul, Args, Pipeline, Pipeline::threads, RESIDENT) {
       team.wait(high);
       team.for_each(total, sum, [](float& x, int low, pk::Position) { x = float(low); });
       team.for_each(total, high, [](float& x, int upper, pk::Position) { x = pk::fma(128.0f, float(upper), x); });
-      write_scaled(team, total, args, job);
-    } else if constexpr (pk::is_same<OUTPUT, pk::int32>) {
-      team.write(args.out.matrix(SPLIT ? job.split : 0).from(job.row, job.col), sum);
+      write(total);
     } else {
-      write_scaled(team, sum, args, job);
+      write(sum);
     }
   };
-  shared.run(args.jobs, describe, plan, work);
+  shared.pipeline.run(args.jobs, describe, plan, work);
 }

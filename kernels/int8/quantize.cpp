@@ -1,7 +1,8 @@
 // Symmetric quantising to nearest even, perhaps after a rotation. A block takes a row, and reads it once if it fits.
 //
 // Parameters: ELEMENT; ROTATE; BLOCK, the elements that share a scale, or 0 for the row; HIGH_PLANE, for two planes
-// that stand for low + 128 high; THREADS at most, each holding HELD runs.
+// that stand for low + 128 high; THREADS at most, each holding HELD runs; LONG, if that is less than a row;
+// WHOLE, if rows are contiguous, aligned and made of whole runs.
 #include <portakern.h>
 
 #include "int8/run.h"
@@ -36,23 +37,25 @@ PK_DEVICE float scale_for(pk::uint32 magnitude) {
 }
 
 // Beside 1.5 x 2^23, a float's last place is one.
-PK_DEVICE int nearest(float x) { return pk::bit_cast<int>(x + 12582912.0f) - 0x4b400000; }
+PK_DEVICE int nearest(float x, float factor) { return pk::bit_cast<int>(pk::fma(x, factor, 12582912.0f)) - 0x4b400000; }
 
 PK_DEVICE void store(const Args& args, const Run& run, int col, float scale) {
   using Bytes = pk::Vector<pk::int8, Run::size>;
   if (col >= args.low.size[1]) return;
-  const float reciprocal = scale > 0.0f ? pk::reciprocal(scale) : 0.0f;  // a NaN lives on in the scale
-  int whole[Run::size];
-  PK_UNROLL for (int i = 0; i < Run::size; ++i)
-    whole[i] = scale > 0.0f ? nearest(divided(run.x[i], scale, reciprocal)) : 0;
-  const auto high = [&](int i) { return HIGH_PLANE ? (whole[i] + 64) >> 7 : 0; };
-  pk::store_vector(args.low.at(pk::block_index()) + col, Bytes::of([&](int i) { return whole[i] - 128 * high(i); }));
-  if (HIGH_PLANE) pk::store_vector(args.high.at(pk::block_index()) + col, Bytes::of(high));
+  const float reciprocal = pk::reciprocal(scale);
+  // The rotation has rounded already, so no tie needs an exact quotient.
+  const auto whole = [&](int i) {
+    return ROTATE ? nearest(run.x[i], reciprocal) : nearest(divided(run.x[i], scale, reciprocal), 1.0f);
+  };
+  const auto high = [&](int i) { return HIGH_PLANE ? (whole(i) + 64) >> 7 : 0; };
+  const auto plane = [&](auto value) { return scale > 0.0f ? Bytes::of(value) : Bytes{}; };  // a NaN stays in the scale
+  pk::store_vector(args.low.at(pk::block_index()) + col, plane([&](int i) { return whole(i) - 128 * high(i); }));
+  if (HIGH_PLANE) pk::store_vector(args.high.at(pk::block_index()) + col, plane(high));
 }
 
 PK_KERNEL(int8_quantize, Args, Shared, THREADS, 1) {
   const int step = pk::block_size() * Run::size, mine = pk::thread_index() * Run::size, end = args.low.size[1];
-  const auto load = [&](int first) { return Run::load(args.x, pk::block_index(), first + mine); };
+  const auto load = [&](int first) { return Run::load<WHOLE>(args.x, pk::block_index(), first + mine); };
   const auto turned = [](Run run) {
     if (ROTATE) run.rotate();
     return run;
@@ -74,16 +77,19 @@ PK_KERNEL(int8_quantize, Args, Shared, THREADS, 1) {
   pk::uint32 top = 0;
   PK_UNROLL for (int n = 0; n < HELD; ++n) held[n] = load(n * step);
   PK_UNROLL for (Run& run : held) top = magnitude(run = turned(run), top);
-  PK_ROLLED for (int first = HELD * step; first < end; first += step) top = magnitude(turned(load(first)), top);
+  PK_ROLLED for (int first = HELD * step; LONG && first < end; first += step) top = magnitude(turned(load(first)), top);
 
   top = pk::wave_reduce(top, pk::Max{});
   if (pk::lane_index() == 0) shared.of_wave[pk::thread_index() / pk::wave_size] = top;
   pk::sync_block();
-  for (int wave = 0; wave < pk::block_size() / pk::wave_size; ++wave) top = pk::max(top, shared.of_wave[wave]);
+  const int waves = pk::block_size() / pk::wave_size;
+  PK_ROLLED for (int wave = pk::lane_index(); wave < waves; wave += pk::wave_size)
+    top = pk::max(top, shared.of_wave[wave]);
+  top = pk::wave_reduce(top, pk::Max{});
   const float scale = scale_for(top);
   if (pk::thread_index() == 0) *args.scales.at(pk::block_index()) = scale;
 
   PK_UNROLL for (int n = 0; n < HELD; ++n) store(args, held[n], n * step + mine, scale);
-  PK_ROLLED for (int first = HELD * step; first < end; first += step)
+  PK_ROLLED for (int first = HELD * step; LONG && first < end; first += step)
     store(args, turned(load(first)), first + mine, scale);
 }

@@ -6,18 +6,19 @@ struct Run {
   float x[size];
 
   // What lies past the row's end is zero.
-  template <class T> static PK_DEVICE Run load(const pk::Tensor<const T, 2>& matrix, pk::int64 row, int col) {
+  // Whole says that every row is contiguous, aligned, and made of whole runs.
+  template <bool Whole = false, class T> static PK_DEVICE Run load(const pk::Tensor<const T, 2>& matrix, pk::int64 row, int col) {
     constexpr int width = pk::vector_size<T>;
-    const T* from = matrix.at(row, col);
+    const T* from = Whole ? matrix.at(row) + col : matrix.at(row, col);
     Run run;
-    if (col + size <= matrix.size[1] && matrix.stride[1] == 1 && pk::is_aligned(from, 16)) {
+    if (col + size <= matrix.size[1] && (Whole || (matrix.stride[1] == 1 && pk::is_aligned(from, 16)))) {
       PK_UNROLL for (int first = 0; first < size; first += width) {
         const auto part = pk::load_vector<width>(from + first);
         PK_UNROLL for (int i = 0; i < width; ++i) run.x[first + i] = part.as_float(i);
       }
     } else {
       PK_UNROLL for (int i = 0; i < size; ++i)
-        run.x[i] = col + i < matrix.size[1] ? float(from[i * matrix.stride[1]]) : 0.0f;
+        run.x[i] = !Whole && col + i < matrix.size[1] ? float(from[i * matrix.stride[1]]) : 0.0f;
     }
     return run;
   }

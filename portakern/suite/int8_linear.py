@@ -98,6 +98,7 @@ CASES = Cases("int8")
 CASES.add(quantising, K=200)
 CASES.add(quantising, K=300, block=32, dtype=BF16)
 CASES.add(quantising, Scale.FULL, K=20000, dtype=FP16)
+CASES.add(quantising, Scale.FULL, K=33000, dtype=BF16)
 CASES.add(quantising, Scale.FULL, K=5000, block=128)
 CASES.add(rotating, K=576)
 CASES.add(linear, gradients=True)
@@ -109,6 +110,8 @@ for _mode, _block in itertools.product(("row", "block", "15bit"), (None, 32, 128
     CASES.add(linear, Scale.FULL, M=130, N=200, K=576, activations=_mode, weight_block=_block)
 for _block in (None, 128):
     CASES.add(linear, Scale.FULL, M=130, N=200, K=2400, block=32, weight_block=_block)
+CASES.add(linear, Scale.FULL, M=20, N=300, K=576, activations="block", weight_block=32)
+CASES.add(linear, Scale.GPU, M=2040, N=14000, K=512, block=32, weight_block=32)
 for _mode, _most in (("row", 0.07), ("block", 0.04), ("15bit", 0.012)):
     CASES.add(outlier_channel, activations=_mode, most=_most)
     CASES.add(zeros_and_nan, activations=_mode)

@@ -22,6 +22,7 @@ def default_kernels(target: Target) -> dict[str, Kernel]:
         "int32": kernel(torch.int32),
         "scaled bf16": kernel(torch.bfloat16),
         "scaled bf16, M=16": kernel(torch.bfloat16, 16),
+        "blocks of 32, M=16": kernel(torch.bfloat16, 16, a_block=32, b_block=32),
         "blocks of 128": kernel(torch.bfloat16, a_block=128),
         "blocks of 32": kernel(torch.bfloat16, a_block=32, b_block=32),
         "15bit": kernel(torch.bfloat16, high_plane=True),

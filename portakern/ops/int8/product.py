@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,7 +20,9 @@ from portakern.targets import Target
 OVERFLOWING_DEPTH = 2**31 // 128**2
 _MOST_STAGES = 12
 _MOST_SUMS = 128  # in a lane's registers
-_LEAST_STEPS_IN_SPLIT = 8
+_LEAST_DEPTH_OF_SPLIT = 512
+_FEW_ROWS = 32
+_WIDTHS = (256, 224, 192, 176, 160, 128, 112, 96, 64, 32)
 
 
 class Form(NamedTuple):
@@ -32,6 +36,14 @@ class Form(NamedTuple):
     def accumulators(self) -> int:
         return 1 + self.high_plane + bool(self.a_block or self.b_block)
 
+    @property
+    def block(self) -> int:
+        """The elements of K over which all scales hold, or 0 for the whole row."""
+        return min((size for size in (self.a_block, self.b_block) if size), default=0)
+
+    def swapped(self) -> Form:
+        return Form(self.b_block, self.a_block)
+
 
 class Operands(NamedTuple):
     """As that kernel's arguments."""
@@ -44,6 +56,9 @@ class Operands(NamedTuple):
     scale_a: torch.Tensor | None = None
     scale_b: torch.Tensor | None = None
     bias: torch.Tensor | None = None
+
+
+_SWAPPED = (1, 0, 2, 4, 3, 6, 5, 7)  # the order of Operands that exchanges the factors, with their scales
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,7 @@ class Tiles:
             plans.round_up(4 * plans.ceil_div(self.depth, block) * lines, 128) for block, lines in sides if block
         )
         rest = plans.scratch_bytes(self.wave_rows * self.wave_cols) + 2 * plans.ALIGNMENT_BYTES
+        rest += plans.round_up(8 * self.cols, plans.ALIGNMENT_BYTES)  # the columns' scales and bias
         return self.stages * (factors + scales) + rest
 
 
@@ -70,43 +86,76 @@ class Choice:
     """How an [M, K] x [N, K] product is cut into jobs on a target."""
 
     def __init__(self, target: Target, multiprocessors: int, M: int, N: int, K: int, form: Form) -> None:
+        # A tile with more rows than exist is slow to load, and only its columns can be few.
+        self.swapped = M <= _FEW_ROWS and _has_wide_tiles(target) and not form.high_plane
+        if self.swapped:
+            M, N, form = N, M, form.swapped()
+
         def jobs(tiles: Tiles) -> int:
             return plans.ceil_div(M, tiles.rows) * plans.ceil_div(N, tiles.cols)
 
-        def cost(tiles: Tiles) -> int:
-            """Rounds of jobs, each as long as its tile is wide, and some more for loading the left factor."""
-            return plans.ceil_div(jobs(tiles), multiprocessors) * (tiles.cols + tiles.rows // 2)
+        def cost(tiles: Tiles, splits: int) -> float:
+            return _microseconds(tiles, form, plans.ceil_div(jobs(tiles) * splits, multiprocessors), splits, M, N, K)
 
-        tilings = _deepest(sorted(_shapes(target, M, form), key=cost), target, form)
+        def best_splits(tiles: Tiles) -> int:
+            filling = max(min(multiprocessors // max(jobs(tiles), 1), K // _LEAST_DEPTH_OF_SPLIT), 1)
+            return min((1, filling), key=lambda splits: cost(tiles, splits))
+
+        shapes = _tall_shapes(N, form) if self.swapped else _shapes(target, M, form)
+        tilings = _deepest(sorted(shapes, key=lambda tiles: cost(tiles, best_splits(tiles))), target, form)
         ruled = plans.first_that_fits(tilings, lambda tiles: tiles.shared_bytes(form), target)
         self.form = form
         self.tiles = tuning.choose(
             "int8", target, str(form), ruled, lambda: _deepest(_candidates(target, ruled, form), target, form)
         )
-        most_splits = K // min(self.tiles.depth, 128) // _LEAST_STEPS_IN_SPLIT
-        self.splits = max(min(multiprocessors // max(jobs(self.tiles), 1), most_splits), 1)
+        self.splits = best_splits(self.tiles)
         self.jobs = jobs(self.tiles) * self.splits
 
     def written(self, output: torch.dtype) -> torch.dtype:
         return torch.float32 if self.splits > 1 and output.is_floating_point else output
 
     def kernel(self, output: torch.dtype, bias: torch.dtype = torch.float32) -> Kernel:
-        parameters = {**vars(self.tiles), **self.form._asdict()}
-        return plans.kernel("int8/matmul", output=self.written(output), bias=bias, split=self.splits > 1, **parameters)
+        parameters = {**vars(self.tiles), **self.form._asdict(), "split": self.splits > 1, "swapped": self.swapped}
+        return plans.kernel("int8/matmul", output=self.written(output), bias=bias, **parameters)
+
+
+def _microseconds(tiles: Tiles, form: Form, rounds: int, splits: int, M: int, N: int, K: int) -> float:
+    """An estimate that ranks tilings, fitted to an H200's times for 30 layers of many sizes."""
+    steps, area = plans.ceil_div(K, tiles.depth * splits), tiles.rows * tiles.cols
+    effort = form.accumulators * (3 if form.block == 32 else 1)  # scaling so short a product takes longer than it does
+    lines = tiles.rows + tiles.cols
+    loading, multiplying = 3.4e-6 * lines * tiles.depth, 1e-7 * (area + 32 * lines) * tiles.depth * effort
+    job = 1.5 + steps * max(0.08 + loading, multiplying) + 1.3e-4 * area
+    streaming = 2.5e-7 * max(M, N) * K
+    summing = 2.2 + 1.4e-6 * splits * M * N if splits > 1 else 0
+    return math.hypot(rounds * job, streaming) + summing
+
+
+def _has_wide_tiles(target: Target) -> bool:
+    return target.asynchronous_products and target.shared_limit >= 128 * 1024
+
+
+def _wide_tiles(rows: int, cols: int, form: Form) -> Tiles:
+    # Deep steps spread a small tile's fixed costs, and let one block of 128 be scaled while the next is multiplied.
+    is_deep = (rows + cols <= 176 or form.block == 128) and form.block != 32 and not form.high_plane
+    return Tiles(rows, cols, 256 if is_deep else 128, min(rows // 16, 8), 1)
+
+
+def _tall_shapes(cols: int, form: Form) -> Iterator[Tiles]:
+    return (_wide_tiles(rows, 16 if cols <= 16 else _FEW_ROWS, form) for rows in (64, 128, 256))
 
 
 def _shapes(target: Target, rows: int, form: Form) -> Iterator[Tiles]:
-    block = min((size for size in (form.a_block, form.b_block) if size), default=0)
-    if target.asynchronous_products and target.shared_limit >= 128 * 1024:
-        height = 64 if rows <= 64 else 128
-        widths = (cols for cols in (256, 224, 192, 176, 160, 128, 112, 96, 64, 32) if cols * form.accumulators <= 256)
-        depth = 128 if form.high_plane else max(2 * block, 128)  # one block is scaled while the next is multiplied
-        yield from (Tiles(height, cols, depth, height // 16, 1) for cols in widths)
+    if _has_wide_tiles(target):
+        widest = 176 if form.block == 32 and not form.high_plane else 256 // form.accumulators
+        for height, cols in itertools.product((64,) if rows <= 64 else (128, 64), _WIDTHS):
+            if cols <= widest:
+                yield _wide_tiles(height, cols, form)
         return
     roomy = form.accumulators == 1 and not target.bulky_operands
     height = 32 if rows <= 32 else 128 if form.accumulators == 1 else 64
     usual_depth = 128 if target.wave_size == 64 or height == 32 else 64
-    depth = block if block and target.bulky_operands else max(block, usual_depth)
+    depth = form.block if form.block and target.bulky_operands else max(form.block, usual_depth)
     yield Tiles(height, 128 if roomy and height > 32 else 64, depth, 2, 2)
 
 
@@ -136,11 +185,13 @@ def prepare(
     parts_shape, written = (choice.splits, M, N), choice.written(output)
     parts = empty(parts_shape, dtype=written)
     bias = torch.float32 if operands.bias is None else operands.bias.dtype
-    launch = choice.kernel(output, bias).prepare(*operands, parts, choice.jobs)
+    places, given = _SWAPPED if choice.swapped else range(len(operands)), [x is not None for x in operands]
+    arranged = operator.itemgetter(*(sum(given[:place]) for place in places if given[place]))
+    launch = choice.kernel(output, bias).prepare(*(operands[place] for place in places), parts, choice.jobs)
     add_up = choice.splits > 1 and partial_sums.prepare(parts.transpose(0, 1), empty((M, N), dtype=output))
 
     def multiply(*tensors: Any) -> torch.Tensor:
-        out = empty(shape, dtype=output)
+        out, tensors = empty(shape, dtype=output), arranged(tensors)
         if add_up:
             launch(*tensors, parts := empty(parts_shape, dtype=written))
             add_up(parts, out)

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from portakern import dispatch
+from portakern import arguments, dispatch
 from portakern.ops import plans
 
 BLOCKS = (32, 128)
 ROTATION = 128
 
 _RUN = 16  # of one thread
-_MOST_THREADS, _MOST_RUNS_HELD = 256, 4
+_USUAL_THREADS, _MOST_THREADS, _MOST_RUNS_HELD = 256, 1024, 2
 
 
 def padded_depth(depth: int, rotate: bool) -> int:
@@ -32,11 +32,12 @@ class Quantizer:
         self._scales_shape = (plans.ceil_div(depth, block), plans.round_up(rows, 4)) if block else (1, rows)
 
         runs = max(plans.ceil_div(depth, _RUN), 1)
-        held = 1 if block else min(plans.power_of_two_from(plans.ceil_div(runs, _MOST_THREADS)), _MOST_RUNS_HELD)
+        held = 1 if block else min(plans.ceil_div(runs, _USUAL_THREADS), _MOST_RUNS_HELD)
         threads = min(plans.round_up(plans.ceil_div(runs, held), site.target.wave_size), _MOST_THREADS)
         kernel = plans.kernel(
             "int8/quantize", element=x.dtype, rotate=rotate, block=block, high_plane=high_plane,
-            threads=_MOST_THREADS, held=held,
+            threads=_MOST_THREADS, held=held, long=block == 0 and held * threads < runs,
+            whole=x.shape[1] % _RUN == 0 and arguments.is_source(x),
         )  # fmt: skip
         low, high, scales = self.allocate()
         self._launch = kernel.prepare(x, low, high, scales.T[:rows], grid=rows, block=threads)
