@@ -27,6 +27,11 @@ struct Args {
   Scoring scoring;
   Schedule schedule;
   pk::Jobs jobs;
+
+  PK_DEVICE void pk_hints() const {
+    if (pk::thread_index() != 0) return;
+    q.prefetch(), out_gradient.prefetch(), statistics.prefetch(), k.prefetch(), v.prefetch();
+  }
 };
 
 struct Step {

@@ -38,20 +38,24 @@ PK_DEVICE void weigh(Team& team, Scores& scores, Softmax& softmax, const Args& a
   if (DROPOUT) for_each_pair([&](float& weight, Pair pair) { weight = dropout.keeps(pair) ? weight : 0.0f; });
 }
 
-PK_DEVICE void finish(Team& team, const Sums& sums, Softmax& softmax, const Args& args, const Job& job) {
-  Team::PerRow<QUERIES> share;
+// Writes the lse, and gives what each row's sums are to be multiplied by.
+PK_DEVICE Softmax::PerRow normalise(Team& team, Softmax& softmax, const Args& args, const Job& job) {
+  Softmax::PerRow share, lse, residual;
   team.reduce_rows(softmax.total, pk::Add{});
   team.for_each_row(share, [&](pk::Position at) {
-    const int head = job.head(at.row), row = job.sequence.query_row(job.query(at.row));
     const float top = softmax.top[at] * (SCALE_FIRST ? 1.0f : args.scoring.scale);
-    const float sink = SINKS && job.split == 0 ? *args.sinks.at(head) : -pk::infinity();
+    const float sink = SINKS && job.split == 0 ? *args.sinks.at(job.head(at.row)) : -pk::infinity();
     const auto end = Normaliser::of(top, softmax.total[at], sink);
     share[at] = DROPOUT ? end.share * args.scoring.kept_scale : end.share;
-    if (at.col != 0 || at.row >= job.rows() || (SLICES > 1 && job.slice > 0)) return;
-    *args.lse.at(job.output_batch(args), head, row) = end.lse;
-    if (keeps_residual || SPLIT) *args.residual.at(job.output_batch(args), head, row) = end.residual;
+    lse[at] = end.lse, residual[at] = end.residual;
   });
-  team.write(job.output(args), sums, [&](float x, pk::Position at) { return x * share[at]; });
+  team.for_each_row(share, [&](pk::Position at) {
+    if (at.col != 0 || at.row >= job.rows() || (SLICES > 1 && job.slice > 0)) return;
+    const int head = job.head(at.row), row = job.sequence.query_row(job.query(at.row));
+    *args.lse.at(job.output_batch(args), head, row) = lse[at];
+    if (keeps_residual || SPLIT) *args.residual.at(job.output_batch(args), head, row) = residual[at];
+  });
+  return share;
 }
 
 PK_KERNEL(attention_forward, Args, Pipeline, Pipeline::threads, RESIDENT) {
@@ -99,8 +103,11 @@ PK_KERNEL(attention_forward, Args, Pipeline, Pipeline::threads, RESIDENT) {
       if (overlaps) take_step(0, pk::Constant<0>{});
       PK_ROLLED for (int step = overlaps; step < job.route.count; ++step) take_step(step, pk::Constant<overlaps>{});
       pk::release(q);
-      if (overlaps) gather(), gathered();
+      if (overlaps) gather();
     }
-    finish(team, sums, softmax, args, job);
+    const auto share = normalise(team, softmax, args, job);  // under the last product
+    if (overlaps) team.wait(sums);
+    if (overlaps && job.route.count > 0) pk::release(v);
+    team.write(job.output(args), sums, [&](float x, pk::Position at) { return x * share[at]; });
   });
 }

@@ -1,13 +1,17 @@
 // The forward pass's arguments, and what one job loads and where it writes.
 //
 // Parameters: GROUP, the query heads to a key head; PACKS_HEADS, to give a tile's rows to a whole group, token by
-// token; SPLIT, to share a query's keys among jobs; SLICES, the jobs that share its output's columns;
+// token; ONE_QUERY, if that is one token, whose q then comes as [B, Hkv, GROUP, D];
+// SPLIT, to share a query's keys among jobs; SLICES, the jobs that share its output's columns;
 // PAGE_SIZE, or 0, with PAGE, the type of a page number.
 #pragma once
 #include "attention/scoring.h"
 
 constexpr int heads_in_tile = PACKS_HEADS ? GROUP : 1;
-constexpr int page_size = PAGE_SIZE ? PAGE_SIZE : KEYS, key_run = pk::power_of_two_in(page_size, KEYS);
+constexpr bool gathers_queries = PACKS_HEADS && !ONE_QUERY;
+// Where tiles of queries and of keys do not line up anyway, the short one comes first, and so sees fewest keys.
+constexpr bool starts_short = QUERIES > KEYS && QUERIES % KEYS != 0;
+constexpr int page_size = PAGE_SIZE ? PAGE_SIZE : KEYS, key_run = PAGE_SIZE ? pk::power_of_two_in(page_size, KEYS) : KEYS;
 
 using QueryTile = pk::SharedTile<ELEMENT, QUERIES, HEAD_SIZE>;
 using KeyTile = pk::SharedTile<ELEMENT, KEYS, HEAD_SIZE>;
@@ -15,7 +19,7 @@ using ValueTile = pk::SharedTile<ELEMENT, KEYS, VALUE_SIZE>;
 using Output = pk::Select<SPLIT, float, ELEMENT>;
 
 struct Args {
-  pk::Source<QueryTile, 4, PACKS_HEADS ? 1 : QUERIES> q;  // [B, H, Tq, D]
+  pk::Source<QueryTile, 4, gathers_queries ? 1 : QUERIES> q;  // [B, H, Tq, D]
   pk::Source<KeyTile, 4, key_run> k;                      // [B, Hkv, Tk, D], or [pages, Hkv, page size, D]
   pk::Source<ValueTile, 4, key_run> v;
   pk::Tensor<Output, 4> out;           // [splits x B, H, Tq, Dv]
@@ -28,11 +32,15 @@ struct Args {
   Schedule schedule;
   int splits;
   pk::Jobs jobs;
+
+  PK_DEVICE void pk_hints() const {
+    if (pk::thread_index() == 0) k.prefetch(), q.prefetch(), v.prefetch();
+  }
 };
 
 struct Job {
   Sequence sequence;
-  int first_head, first_row, split, slice;
+  int first_head, first_row, end_row, split, slice;
   int key_origin, key_end;  // tiles are counted from the origin
   Route route;
 
@@ -43,8 +51,11 @@ struct Job {
     const auto turn = args.schedule.turn(number / (splits * SLICES));
     const Slot slot =
         args.sequences.query_slot(turn.batch, args.schedule.slots - 1 - turn.rank, QUERIES, heads_in_tile);
-    Job job{slot.sequence, turn.head * heads_in_tile, slot.tile * QUERIES, int(number / SLICES % splits),
-            int(number % SLICES)};
+    const int all_rows = slot.sequence.queries * heads_in_tile;
+    const int lacking = starts_short ? (QUERIES - all_rows % QUERIES) % QUERIES : 0;
+    const int first = slot.tile * QUERIES - lacking;
+    Job job{slot.sequence, turn.head * heads_in_tile, pk::max(first, 0), pk::min(first + QUERIES, all_rows),
+            int(number / SLICES % splits), int(number % SLICES)};
     if (job.rows() <= 0) return job;
 
     const Span seen = args.sequences.keys_seen(job.sequence, job.query(0), job.query(pk::min(job.rows(), QUERIES) - 1));
@@ -58,7 +69,8 @@ struct Job {
     return job;
   }
 
-  PK_DEVICE int rows() const { return sequence.queries * heads_in_tile - first_row; }  // from the tile's first on
+  // From the tile's first on, and perhaps past its last. The sequence's end needs no register of its own.
+  PK_DEVICE int rows() const { return (starts_short ? end_row : sequence.queries * heads_in_tile) - first_row; }
   PK_DEVICE int query(int row) const { return pk::uint32(first_row + row) / heads_in_tile; }
   PK_DEVICE int head(int row) const { return first_head + pk::uint32(first_row + row) % heads_in_tile; }
   PK_DEVICE int output_batch(const Args& args) const {
@@ -68,14 +80,16 @@ struct Job {
   PK_DEVICE Route::Stop stop(const Args& args, int step) const { return route.stop(step, mask_list(args)); }
   PK_DEVICE int first_key(Route::Stop stop) const { return (WINDOW ? key_origin : 0) + stop.tile * KEYS; }
 
-  PK_DEVICE auto output(const Args& args) const {
+  template <bool Gathered = gathers_queries> PK_DEVICE auto output(const Args& args) const {
     const auto& out = args.out;
     const auto row_at = [&out, job = *this, batch = output_batch(args)](int row) {
       return out.at(batch, job.head(row), job.sequence.query_row(job.query(row)));
     };
-    const bool vectorised = out.matrix(0, 0).is_vectorised();
-    return pk::GatheredView<pk::Plain<decltype(row_at)>>{row_at, 0, 0, rows(), int(out.size[3]), vectorised}
-        .from(0, SLICES > 1 ? slice * VALUE_SIZE : 0);
+    const int cols = out.size[3], first_col = SLICES > 1 ? slice * VALUE_SIZE : 0;
+    if constexpr (Gathered)
+      return pk::GatheredView<pk::Plain<decltype(row_at)>>{row_at, 0, 0, rows(), cols, out.matrix(0, 0).is_vectorised()}
+          .from(0, first_col);
+    else return pk::View<Output>{row_at(0), out.stride[ONE_QUERY ? 1 : 2], rows(), cols}.from(0, first_col);
   }
 
   PK_DEVICE const int* mask_list(const Args& args) const {
@@ -92,7 +106,9 @@ struct Job {
   }
 
   template <class Source> PK_DEVICE auto query_tile(const Source& source) const {
-    if constexpr (PACKS_HEADS) {
+    if constexpr (ONE_QUERY) {
+      return source.tile_at(sequence.batch(), first_head / GROUP, first_row, 0).once(route.count > 0);
+    } else if constexpr (gathers_queries) {
       return source.tile_at(0, 0, 0, 0).once(route.count > 0).gathered(rows(), [job = *this](pk::Corner<4> at) {
         return pk::corner(job.sequence.batch(), job.head(at.row()), job.sequence.query_row(job.query(at.row())),
                           at.col());

@@ -47,8 +47,9 @@ struct Normaliser {
       const float highest = pk::max(top, sink);
       shrink = pk::exp(top - highest), total = total * shrink + pk::exp(sink - highest), top = highest;
     }
-    if (total == 0.0f) return {0.0f, -pk::infinity(), 0.0f};
     const float log_total = pk::log2(total) * pk::ln_2, lse = top + log_total;
-    return {shrink * pk::reciprocal(total), lse, (top - lse) + log_total};
+    const float share = shrink * pk::reciprocal(total), residual = (top - lse) + log_total;
+    const bool is_empty = total == 0.0f;  // without a branch, the work for several rows interleaves
+    return {is_empty ? 0.0f : share, is_empty ? -pk::infinity() : lse, is_empty ? 0.0f : residual};
   }
 };

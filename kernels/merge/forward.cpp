@@ -1,14 +1,14 @@
 // Merges attention over disjoint sets of keys: each part is weighted by its share of the whole softmax.
 // A thread takes one element, so that even one token's heads keep many loads in flight.
 //
-// Parameters: INPUT, OUTPUT.
+// Parameters: INPUT, OUTPUT; RESIDUALS, if the parts have them.
 #include <portakern.h>
 
 #include "attention/online_softmax.h"
 
 struct Args {
   pk::Tensor<const INPUT, 5> outs;             // [B, H, T, parts, D]
-  pk::Tensor<const float, 4> lses, residuals;  // [B, H, T, parts]; what rounding took from an lse is optional
+  pk::Tensor<const float, 4> lses, residuals;  // [B, H, T, parts], and what rounding took from each
   pk::Tensor<OUTPUT, 4> out;
   pk::Tensor<float, 3> lse, residual;
   int log2_lanes;  // of the lanes that share a row
@@ -22,24 +22,26 @@ PK_KERNEL(merge_forward, Args, pk::NoShared, 128, 1) {
   if (batch >= args.lse.size[0]) return;
 
   constexpr int at_once = 16;
-  for (int col = lane; col == 0 || col < args.out.size[3]; col += lanes) {
+  PK_ROLLED for (int col = lane; col == 0 || col < args.out.size[3]; col += lanes) {
     float top = -pk::infinity(), total = 0.0f, sum = 0.0f;
-    for (int first = 0; first < parts; first += at_once) {
+    const float *lse = args.lses.at(batch, head, token), *residual = args.residuals.at(batch, head, token);
+    const INPUT* value = args.outs.at(batch, head, token, 0, col);
+    PK_ROLLED for (int first = 0; first < parts; first += at_once) {
       float lses[at_once], residuals[at_once], values[at_once], highest = top;
       PK_UNROLL for (int i = 0; i < at_once; ++i) {
         const bool exists = first + i < parts;
-        lses[i] = exists ? *args.lses.at(batch, head, token, first + i) : -pk::infinity();
-        residuals[i] = exists && args.residuals.data ? *args.residuals.at(batch, head, token, first + i) : 0.0f;
-        values[i] = exists && col < args.out.size[3] ? float(*args.outs.at(batch, head, token, first + i, col)) : 0.0f;
+        lses[i] = exists ? *lse : -pk::infinity();
+        residuals[i] = exists && RESIDUALS ? *residual : 0.0f;
+        values[i] = exists && col < args.out.size[3] ? float(*value) : 0.0f;
+        lse += args.lses.stride[3], residual += args.residuals.stride[3], value += args.outs.stride[3];
       }
-      PK_UNROLL for (float lse : lses) highest = pk::max(highest, lse);
+      PK_UNROLL for (float part : lses) highest = pk::max(highest, part);
       const float shrink = top == -pk::infinity() ? 1.0f : pk::exp(top - highest);
       total *= shrink, sum *= shrink, top = highest;
       PK_UNROLL for (int i = 0; i < at_once; ++i) {
-        if (lses[i] == -pk::infinity()) continue;  // a part with no keys may hold anything
-        const float weight =
-            args.residuals.data ? pk::exp(lses[i] - top + residuals[i]) : pk::exp_of_difference(lses[i], top);
-        total += weight, sum = pk::fma(weight, values[i], sum);
+        const float weight = RESIDUALS ? pk::exp(lses[i] - top + residuals[i]) : pk::exp_of_difference(lses[i], top);
+        const bool has_keys = lses[i] != -pk::infinity();  // a part without may hold anything
+        total += has_keys ? weight : 0.0f, sum = has_keys ? pk::fma(weight, values[i], sum) : sum;
       }
     }
     const Normaliser end = Normaliser::of(top, total);

@@ -47,7 +47,8 @@ def prepare(parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
     out, rows = whole[0], whole[1].numel()
     # A few rows are spread over as many threads as they can use; many rows give each thread several columns.
     lanes = plans.power_of_two_from(out.shape[-1] if rows < 2**12 else out.shape[-1] // 4)
-    return plans.kernel("merge/forward", input=parts[0].dtype, output=out.dtype).prepare(
+    kernel = plans.kernel("merge/forward", input=parts[0].dtype, output=out.dtype, residuals=parts[2] is not None)
+    return kernel.prepare(
         *(None if values is None else values.movedim(0, 3) for values in parts), *whole, lanes.bit_length() - 1,
         grid=plans.ceil_div(rows * lanes, _THREADS),
     )  # fmt: skip

@@ -162,6 +162,10 @@ for _page in (0, 16, 256):
 for _dtype, _size, _causal in itertools.product((FP16, BF16), (64, 128), (False, True)):
     CASES.add(random, Scale.FULL, dtype=_dtype, D=_size, Tq=1023, causal=_causal)
     CASES.add(random, Scale.GPU, dtype=_dtype, D=_size, B=3, Tq=1500, Tk=2100, H=12, Hkv=4, causal=_causal)
+# Enough long rows of a small head for the tallest tiles, of which the first is the short one.
+CASES.add(random, Scale.FULL, D=64, Tq=1030, Tk=300, H=2, Hkv=1, causal="top_left", window=(200, 0))
+CASES.add(random, Scale.GPU, dtype=FP16, D=64, B=3, Tq=1100, Tk=1300, H=48, Hkv=12, causal=True, sinks=True)
+CASES.add(random, Scale.GPU, D=40, packed=(2000, 192, 0, 1, 3500), H=32, Hkv=8, causal=True, window=(700, 0))
 CASES.add(random, Scale.GPU, dtype=FP16, D=64, B=7, Tq=17, H=10000, causal=True)
 CASES.add(repeatable, Scale.GPU, B=5, Tq=777, Tk=901, H=16, Hkv=4)
 CASES.add(beyond_32_bits, Scale.GPU)

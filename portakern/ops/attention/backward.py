@@ -192,11 +192,13 @@ class _Pass:
         slots = problem.slots(problem.keys, tiles.keys) if for_keys else problem.slots(problem.queries, tiles.queries)
         jobs_per_head = slots * (tiles.head_size // tiles.slice)
         passed_bytes = group * problem.usual_queries * tiles.head_size * (2 * problem.dtype.itemsize + 4)
+        # Additions to dQ that miss the cache cost more than uneven ends do.
+        section = problem.section(site, passed_bytes, heads, jobs_per_head, least_rounds=1)
         mask_gradient = None if buffers.mask_gradient is None else problem.expanded(buffers.mask_gradient)
         self._launch = kernels.main(for_keys, for_queries).prepare(
             *sources, buffers.statistics, by_head(buffers.k_gradient), by_head(buffers.v_gradient), buffers.query_sums,
             mask_gradient, lists and lists.example(), *problem.sequence_arguments(), *problem.scoring_arguments(),
-            problem.batch, heads, slots, problem.section(site, passed_bytes, heads, jobs_per_head),
+            problem.batch, heads, slots, section,
             problem.batch * heads * jobs_per_head,
         )  # fmt: skip
         self._lists = lists

@@ -45,8 +45,9 @@ class Choice:
         is_short = problem.usual_queries <= _SHORT_QUERIES and problem.queries * problem.group <= checks.LONGEST
         # A group's heads share a tile when they would each leave most of one empty.
         self.heads_in_tile = problem.group if is_short and problem.usual_queries <= tiling.FEW_ROWS else 1
+        self.one_query = self.heads_in_tile > 1 and problem.has_one_query
         rows = problem.usual_queries * self.heads_in_tile
-        self.tiles = tiles = tiling.forward_tiles(target, problem, rows)
+        self.tiles = tiles = tiling.forward_tiles(target, problem, rows, multiprocessors)
         self.slices = max(plans.ceil_div(problem.value_size, tiles.value_size), 1)
         self.heads = problem.heads // self.heads_in_tile
         self.slots = problem.slots(problem.queries * self.heads_in_tile, tiles.queries)
@@ -62,7 +63,7 @@ class Choice:
         return plans.kernel(
             "attention/forward", **problem.parameters(self.lists_mask), **vars(self.tiles), group=problem.group,
             packs_heads=self.heads_in_tile > 1, split=self.splits > 1, slices=self.slices, page_size=problem.page_size,
-            page=torch.int32 if pages is None else pages.dtype,
+            page=torch.int32 if pages is None else pages.dtype, one_query=self.one_query,
         )  # fmt: skip
 
 
@@ -108,8 +109,11 @@ def _plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, opt
     sources = plans.Sources(by_head, q, k, v)
     kv_bytes = problem.usual_keys * (problem.head_size + problem.value_size) * dtype.itemsize
     section = problem.section(site, kv_bytes, choice.heads, jobs_per_head, problem.group // choice.heads_in_tile)
+    q, k, v = sources.viewed(q, k, v)
+    if choice.one_query:  # its heads are then a plain matrix, which loads faster than gathered rows
+        q = q.squeeze(2).unflatten(1, (-1, problem.group))
     launch = choice.kernel().prepare(
-        *sources.viewed(q, k, v), *written, extras.sinks, extras.block_table, lists and lists.example(),
+        q, k, v, *written, extras.sinks, extras.block_table, lists and lists.example(),
         *problem.sequence_arguments(), *problem.scoring_arguments(), problem.batch, choice.heads, choice.slots, section,
         splits, problem.batch * choice.heads * jobs_per_head,
     )  # fmt: skip

@@ -46,6 +46,7 @@ class Problem:
         if self.heads == 0:
             self.queries = 0
         self.packed = extras.cu_seqlens_q is not None
+        self.has_one_query = self.queries == 1 and not self.packed and q.stride(-2) > 0
         self.sequences = self.batch if extras.cu_seqlens_q is None else len(extras.cu_seqlens_q) - 1
         self.scale = self.head_size**-0.5 if options.scale is None else options.scale
         self.keeps_residual = keeps_residual(q, extras.mask)
@@ -78,11 +79,14 @@ class Problem:
         """A bound on the tiles in a batch row: see Parts in kernels/attention/sequences.h."""
         return rows // tile_rows + self.sequences + 2 if self.packed else plans.ceil_div(rows, tile_rows)
 
-    def section(self, site: Site, head_bytes: int, heads: int, jobs_per_head: int, grain: int = 1) -> int:
+    def section(
+        self, site: Site, head_bytes: int, heads: int, jobs_per_head: int, grain: int = 1, least_rounds: int = 2
+    ) -> int:
         """How many heads' jobs run together: as many as the cache holds, but enough to even out their lengths."""
         grain *= site.target.chiplets  # a head's jobs then all fall to one of them
         cached = site.device.cache_bytes // 2 // max(head_bytes, 1) * grain
-        balanced = plans.round_up(plans.ceil_div(2 * site.device.multiprocessors, max(jobs_per_head, 1)), grain)
+        least_jobs = least_rounds * site.device.multiprocessors
+        balanced = plans.round_up(plans.ceil_div(least_jobs, max(jobs_per_head, 1)), grain)
         total = max(self.batch * heads, 1)
         sections = max(total // max(cached, balanced), 1)
         return min(plans.round_up(plans.ceil_div(total, sections), grain), total)

@@ -13,6 +13,7 @@ from portakern.ops.attention.problem import Problem
 from portakern.targets import Target
 
 FEW_ROWS = 64  # up to here a tile is mostly idle, and the memory sets the pace
+_LONG_ROWS = 1024  # from here on, a tall tile's unused rows matter little
 _MOST_SUMS = 192  # in a lane's registers
 
 
@@ -55,10 +56,11 @@ class BackwardTiles:
 _Tiles = TypeVar("_Tiles", ForwardTiles, BackwardTiles)
 
 
-def forward_tiles(target: Target, problem: Problem, rows: int) -> ForwardTiles:
+def forward_tiles(target: Target, problem: Problem, rows: int, multiprocessors: int) -> ForwardTiles:
     """`rows` is how many a sequence usually has."""
     kind = "attention forward" if rows > FEW_ROWS else "attention decode"
-    return _chosen(kind, target, problem, _forward_tilings(target, problem, rows), _forward_candidates)
+    is_large = rows >= _LONG_ROWS and problem.sequences * problem.heads * rows >= _LONG_ROWS * multiprocessors
+    return _chosen(kind, target, problem, _forward_tilings(target, problem, rows, is_large), _forward_candidates)
 
 
 def backward_tiles(target: Target, problem: Problem) -> BackwardTiles:
@@ -78,7 +80,7 @@ def _chosen(
     return tuning.choose(kind, target, "16-bit", ruled, lambda: plans.that_fit(candidates(target, ruled), size, target))
 
 
-def _forward_tilings(target: Target, problem: Problem, rows: int) -> Iterator[ForwardTiles]:
+def _forward_tilings(target: Target, problem: Problem, rows: int, is_large: bool) -> Iterator[ForwardTiles]:
     """The best first."""
     is_float = problem.dtype.itemsize == 4
     widest = 128 if target.bulky_operands or is_float else 256
@@ -89,8 +91,13 @@ def _forward_tilings(target: Target, problem: Problem, rows: int) -> Iterator[Fo
     if target.asynchronous_products and not is_float:
         keys = 128 if value <= 128 and not problem.is_intricate else 64
         if rows <= FEW_ROWS:
-            yield from (ForwardTiles(head, value, 64, n, 4, stages=3) for n in (keys, 64))
+            yield from (
+                ForwardTiles(head, value, 64, 64, 4, stages=n) for n in (512 // max(head, value, 64), 3) if n > 2
+            )
         else:
+            if is_large and max(head, value) <= 64 and not (problem.is_intricate or problem.rescores):
+                # The softmax sets the pace, and a third group of waves hides more of it.
+                yield ForwardTiles(head, value, 192, keys, 12, stages=3, query_stages=2)
             yield ForwardTiles(head, value, 128, keys, 8, stages=3, query_stages=2)  # small heads have short jobs
             yield from (ForwardTiles(head, value, 128, n, 8, stages=2) for n in (keys, 64))
         yield from (ForwardTiles(head, value, 64, n, 4, stages=2) for n in (64, 32, 16))
@@ -117,7 +124,7 @@ def _backward_tilings(target: Target, problem: Problem) -> Iterator[BackwardTile
     if target.asynchronous_products and not is_float:
         if head <= 128 and not problem.is_intricate:
             yield BackwardTiles(head, width, 8192 // head, 128, 8, query_stages=2, buffers=2)
-        yield BackwardTiles(head, 64, 64, 64, 4, query_stages=2, buffers=2)
+        yield BackwardTiles(head, 64 if problem.is_intricate else width, 64, 64, 4, query_stages=2, buffers=2)
     if not (target.bulky_operands or is_float):
         stages = 1 if target.prefetches_in_registers else 2
         lanes_to_spare = target.wave_size == 64 or not target.prefetches_in_registers or width == 64
