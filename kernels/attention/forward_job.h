@@ -11,7 +11,8 @@ constexpr int heads_in_tile = PACKS_HEADS ? GROUP : 1;
 constexpr bool gathers_queries = PACKS_HEADS && !ONE_QUERY;
 // Where tiles of queries and of keys do not line up anyway, the short one comes first, and so sees fewest keys.
 constexpr bool starts_short = QUERIES > KEYS && QUERIES % KEYS != 0;
-constexpr int page_size = PAGE_SIZE ? PAGE_SIZE : KEYS, key_run = PAGE_SIZE ? pk::power_of_two_in(page_size, KEYS) : KEYS;
+constexpr int page_size = PAGE_SIZE ? PAGE_SIZE : KEYS;
+constexpr int key_run = PAGE_SIZE ? pk::power_of_two_in(page_size, KEYS) : KEYS;
 
 using QueryTile = pk::SharedTile<ELEMENT, QUERIES, HEAD_SIZE>;
 using KeyTile = pk::SharedTile<ELEMENT, KEYS, HEAD_SIZE>;

@@ -7,7 +7,8 @@ struct Run {
 
   // What lies past the row's end is zero.
   // Whole says that every row is contiguous, aligned, and made of whole runs.
-  template <bool Whole = false, class T> static PK_DEVICE Run load(const pk::Tensor<const T, 2>& matrix, pk::int64 row, int col) {
+  template <bool Whole = false, class T>
+  static PK_DEVICE Run load(const pk::Tensor<const T, 2>& matrix, pk::int64 row, int col) {
     constexpr int width = pk::vector_size<T>;
     const T* from = Whole ? matrix.at(row) + col : matrix.at(row, col);
     Run run;
