@@ -21,6 +21,13 @@ def test_a_wrong_result_has_no_time():
     assert "1.5 times" in result.wrong
 
 
+def test_sides_take_turns_and_have_their_medians():
+    times = iter([1, 2, 50, 90, 3, 6])
+    contest = measure.Contest(int, {"peer": int}, lambda _: 0, timer=lambda *_: next(times), rounds=3)
+    result = measure.measure(measure.Row("table", "shape", lambda _: contest), CPU)
+    assert (result.microseconds, result.speedups) == (3, {"peer": 2})
+
+
 def test_rows_are_checked_timed_and_drawn(tmp_path):
     set_ups = [
         lambda device: bench.attention.forward(device, 1, 2, 1, 40, 128, causal=True),

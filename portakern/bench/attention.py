@@ -13,8 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from portakern import reference, settings
-from portakern.bench import timing
-from portakern.bench.measure import Call, Contest, Row
+from portakern.bench.measure import Call, Contest, Row, on_the_host
 from portakern.ops.attention import attention
 from portakern.suite.accuracy import error_share
 from portakern.suite.attention_gradients import reference_results
@@ -130,8 +129,7 @@ def packed(device: torch.device, lengths: tuple[int, ...] = MIXED_LENGTHS, H: in
 def host_time(device: torch.device) -> Contest:
     inputs = _inputs(device, 1, 2, 2, 16, 16, 64)
     q, k, v = (x.transpose(1, 2) for x in inputs)
-    peers: dict[str, Call] = {"torch": lambda: scaled_dot_product_attention(q, k, v, is_causal=True)}
-    return dataclasses.replace(_contest(inputs, causal=True), peers=peers, timer=timing.host_microseconds)
+    return on_the_host(_contest(inputs, causal=True), lambda: scaled_dot_product_attention(q, k, v, is_causal=True))
 
 
 SHAPES = (

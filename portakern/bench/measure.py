@@ -29,6 +29,7 @@ class Contest:
     moved_bytes: float = 0
     peer_work: dict[str, float] = field(default_factory=dict)  # as a multiple of ours, where it differs
     timer: Callable[[Call, torch.device], float] = timing.microseconds
+    rounds: int = 1  # in each of which every side is timed in turn, so that a slow spell falls on all alike
 
 
 @dataclass(frozen=True)
@@ -67,19 +68,27 @@ def measure(row: Row, device: torch.device) -> Result:
         result.skipped = _first_line(lack)
         return result
 
-    result.microseconds = took = contest.timer(contest.ours, device)
+    times: list[float] = []
+    peer_times: dict[str, list[float]] = {name: [] for name in contest.peers}
+    for _ in range(contest.rounds):
+        times.append(contest.timer(contest.ours, device))
+        for name in list(peer_times):
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    peer_times[name].append(contest.timer(contest.peers[name], device))
+            except (ImportError, RuntimeError, AssertionError) as refusal:
+                result.skipped_peers[name] = _first_line(refusal)
+                del peer_times[name]
+
+    result.microseconds = took = statistics.median(times)
     if contest.operations:
         result.rate = f"{contest.operations / took / 1e6:.0f} Top/s"
     elif contest.moved_bytes:
         result.rate = f"{contest.moved_bytes / took / 1e6:.2f} TB/s"
-    for name, peer in contest.peers.items():
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                result.peer_microseconds[name] = contest.timer(peer, device)
-            result.speedups[name] = result.peer_microseconds[name] / contest.peer_work.get(name, 1) / took
-        except (ImportError, RuntimeError, AssertionError) as refusal:
-            result.skipped_peers[name] = _first_line(refusal)
+    for name, theirs in peer_times.items():
+        result.peer_microseconds[name] = statistics.median(theirs)
+        result.speedups[name] = result.peer_microseconds[name] / contest.peer_work.get(name, 1) / took
     return result
 
 
@@ -96,6 +105,11 @@ def mean_speedups(results: Iterable[Result]) -> dict[str, dict[str, float]]:
     return {
         table: {peer: statistics.geometric_mean(xs) for peer, xs in peers.items()} for table, peers in ratios.items()
     }
+
+
+def on_the_host(contest: Contest, peer: Call) -> Contest:
+    """The same call, judged beside torch's by how long it holds up the Python thread."""
+    return Contest(contest.ours, {"torch": peer}, contest.error_share, timer=timing.host_microseconds, rounds=51)
 
 
 def copy_of(tensor: torch.Tensor) -> Call:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +10,7 @@ import torch
 from torch.nn import functional
 
 from portakern import reference
-from portakern.bench import timing
-from portakern.bench.measure import Call, Contest, Row, copy_of, sample
+from portakern.bench.measure import Call, Contest, Row, copy_of, on_the_host, sample
 from portakern.ops.softmax import cross_entropy, softmax
 from portakern.suite.accuracy import error_share, relative_error_share
 
@@ -86,9 +84,7 @@ def loss(device: torch.device, rows: int, width: int, dtype: torch.dtype = BF16)
 
 def host_time(device: torch.device) -> Contest:
     contest = forward(device, 4, 64)
-    return dataclasses.replace(
-        contest, peers={"torch": contest.peers["torch"]}, moved_bytes=0, timer=timing.host_microseconds
-    )
+    return on_the_host(contest, contest.peers["torch"])
 
 
 def _row(table: str, set_up: Callable[..., Contest], *shape: Any) -> Row:

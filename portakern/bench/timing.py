@@ -35,12 +35,9 @@ def microseconds(call: Callable[[], object], device: torch.device, repeats: int 
 
 
 def host_microseconds(call: Callable[[], object], device: torch.device) -> float:
-    """The median time for which the call holds up the Python thread."""
-    samples = []
-    for _ in range(21):
-        torch.cuda.synchronize(device)
-        samples.append(_wall_microseconds(call, 200))
-    return statistics.median(samples)
+    """The mean time for which the call holds up the Python thread, over fewer calls than fill the GPU's queue."""
+    torch.cuda.synchronize(device)
+    return _wall_microseconds(call, 200)
 
 
 def _wall_microseconds(call: Callable[[], object], calls: int) -> float:
