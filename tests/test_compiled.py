@@ -9,7 +9,7 @@ from toolchains import require, require_inspection, require_rocwmma
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern import compilers, inspection, ops, targets
+from portakern import compilers, inspection, manifest, ops, targets
 from portakern.cache import Binary
 from portakern.cli import app
 from portakern.compilers import hip_clang, hiprtc, nvrtc, rocwmma
@@ -83,6 +83,16 @@ def test_memcpy_async_is_what_the_probe_says(name, instruction):
     copies = inspection.inspect_kernel(fragment_matmul(), require_inspection(name)).async_copy_instructions
     assert has(copies, instruction) if instruction else copies == {}
     assert pk.probe(name)[0].async_copy == bool(instruction)
+
+
+@pytest.mark.parametrize(("name", "is_early"), [("sm_89", False), ("sm_90a", True), ("sm_120", True)])
+def test_a_kernel_that_launches_early_waits_before_it_loads(name, is_early):
+    target = require_inspection(name)
+    image = fragment_matmul().build(target).image
+    order = [word for word in nvidia.instructions(image) if word.startswith(("ACQBULK", "LDG", "LD."))]
+    assert manifest.read(image).launches_early == (order[0] == "ACQBULK") == is_early
+    plain = pk.Kernel('extern "C" __global__ void plain(float* x) { *x += 1; }', "plain")
+    assert not manifest.read(plain.build(target).image).launches_early
 
 
 def test_turing_has_bfloat16_fragments_without_the_instruction():
