@@ -34,7 +34,7 @@ def softmax(
     elif registry.is_direct(x, mask):
         return _run(x, dim, dtype, scale, causal, mask, False)
     if checks.has_arrays(x, mask):
-        return arrays.call_with_tensors(softmax, **locals())
+        return arrays.call_with_tensors(softmax, x=x, dim=dim, dtype=dtype, scale=scale, causal=causal, mask=mask)
     _check(x, dim, dtype, scale, causal, mask)
     return _op(x, dim, dtype or _autocast_dtype(x), float(scale), bool(causal), mask, False)
 
@@ -45,7 +45,7 @@ def log_softmax(x: Any, dim: int = -1, dtype: Any = None) -> Any:
     if plan := _shortcuts.find(x, options) or _direct_plan(x, options):
         return plan(x, None)
     if checks.has_arrays(x):
-        return arrays.call_with_tensors(log_softmax, **locals())
+        return arrays.call_with_tensors(log_softmax, x=x, dim=dim, dtype=dtype)
     _check(x, dim, dtype, 1.0, False, None)
     return _op(x, dim, dtype or _autocast_dtype(x), 1.0, False, None, True)
 
