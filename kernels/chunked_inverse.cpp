@@ -15,64 +15,80 @@ struct Args {
 };
 
 struct Shared {
-  Team::Scratch scratch[waves];
-  Triangle triangles[chunks];  // -A, and then D in place of the diagonal blocks
+  Team::Scratch scratch[sides > 1 ? waves : 1];
+  Triangle triangles[chunks];  // A, and then -D in place of the diagonal blocks
   Chunk places[chunks];
 };
 
-// Substitution, by sixteen neighbouring lanes with a column each.
-PK_DEVICE void invert_in_place(Block& block, int col) {
-  float x[16];
+PK_DEVICE void sync_chunk() { CHUNK <= pk::wave_size ? pk::sync_wave() : pk::sync_block(); }
+
+// One column of the block's inverse, times `factor`, by substitution.
+PK_DEVICE void solve_column(float (&x)[16], const Block& block, int col, float factor) {
   PK_UNROLL for (int step = 0; step < 16; ++step) {
     const int i = UPPER ? 15 - step : step;
-    x[i] = i == col;
+    x[i] = i == col ? factor : 0.0f;
     PK_UNROLL for (int first = 0; first < step; first += 4) {
       const auto part = pk::load_vector<4>(block.at(i, UPPER ? 12 - first : first));
       PK_UNROLL for (int earlier = first; earlier < pk::min(first + 4, step); ++earlier) {
         const int j = UPPER ? 15 - earlier : earlier;
-        x[i] = pk::fma(part[j % 4], x[j], x[i]);
+        x[i] = pk::fma(-part[j % 4], x[j], x[i]);
       }
     }
   }
-  pk::sync_wave();
-  PK_UNROLL for (int i = 0; i < 16; ++i) *block.at(i, col) = (UPPER ? i > col : i < col) ? 0.0f : x[i];
+  PK_UNROLL for (int i = 0; i < 16; ++i) x[i] = (UPPER ? i > col : i < col) ? 0.0f : x[i];  // even if A has a NaN
 }
 
-// Row -1 is all zeros.
+// The loop is rolled, or else its instructions would outgrow their cache. So the sums move down to meet it.
 PK_DEVICE void solve_row(Team& team, Triangle& triangle, int i, const pk::View<OUTPUT>& out) {
-  Tile row[sides] = {};
+  Tile row[sides] = {};               // row[n] is block j - n
+  Team::Tile<float, 16, 32> pair = {};  // two blocks go out together, to fill cache lines
   Team::Operand<float, 16, 16> left;
-  pk::repeat<sides>([&](auto step) {
-    constexpr int j = sides - 1 - decltype(step)::value;
-    if (j == i) {
-      team.load(row[j], triangle(j, j));
-    } else if (j < i) {
-      team.to_operand(left, row[j]);
-      team.multiply(row[j], left, triangle(j, j));
-      team.wait(row[j]);
+  PK_ROLLED for (int j = sides - 1; j >= 0; --j) {
+    if (j == i) team.for_each(row[0], [&](float& x, pk::Position at) { x = 0.0f - *triangle(j, j).at(at.row, at.col); });
+    if (j < i) {
+      team.to_operand(left, row[0]);
+      team.multiply(row[0], left, triangle(j, j)), team.wait(row[0]);
     }
-    team.write(out.from(0, start_of(j)), row[j]);
-    if (j > 0 && j <= i) {
-      team.to_operand(left, row[j]);
-      PK_UNROLL for (int m = 0; m < j; ++m) team.mma(row[m], left, triangle(j, m)), team.wait(row[m]);
+    PK_UNROLL for (int e = 0; e < pk::Atom::elements; ++e)
+      pair.x[0][!UPPER][e] = pair.x[0][UPPER][e], pair.x[0][UPPER][e] = row[0].x[0][0][e];
+    if (j % 2 == 0) team.write(out.from(0, start_of(j + UPPER)), pair);
+    if (j == 0 || j > i) continue;
+    team.to_operand(left, row[0]);
+    PK_UNROLL for (int n = 1; n < sides; ++n) {
+      if (n > j) break;
+      row[n - 1] = row[n];
+      team.mma(row[n - 1], left, triangle(j, j - n)), team.wait(row[n - 1]);
     }
-  });
+  }
 }
 
 PK_KERNEL(chunked_inverse, Args, Shared, threads, RESIDENT) {
-  const int mine = pk::thread_index() / CHUNK, thread = pk::thread_index() % CHUNK;
+  const pk::uint32 mine = pk::uint32(pk::thread_index()) / CHUNK, thread = pk::uint32(pk::thread_index()) % CHUNK;
   const Chunk place = find_chunk(args.a.size, args.offsets, mine);
-  if (thread == 0) shared.places[mine] = place;
-  load_triangle(shared.triangles[mine], args.a, place, thread, -1.0f, 0.0f);
-  pk::sync_block();
-  invert_in_place(shared.triangles[mine](thread / 16, thread / 16), thread % 16);
-  pk::sync_block();
+  load_triangle<false>(shared.triangles[mine], args.a, place, thread);
+  sync_chunk();
 
-  const int wave = pk::wave_index();
-  Team team(shared.scratch[wave]);
-  for_each_row_of_blocks(wave, [&](int n, int i) {
-    const Chunk& chunk = shared.places[n];
-    if (start_of(i) < chunk.rows)
-      solve_row(team, shared.triangles[n], PACKED && !chunk.size ? -1 : i, chunk.view_of(args.x).from(start_of(i), 0));
-  });
+  Block& diagonal = shared.triangles[mine](thread / 16, thread / 16);
+  const int col = thread % 16;
+  const float one = PACKED && !place.size ? 0.0f : 1.0f;  // rows of no sequence are zero
+  float x[16];
+  solve_column(x, diagonal, col, sides == 1 ? one : -one);
+  if constexpr (sides == 1) {
+    pk::View<OUTPUT> out = place.view_of(args.x).from(0, col);
+    if (out.cols <= 0) return;
+    PK_UNROLL for (int i = 0; i < 16; ++i, out.skip_rows(1))
+      if (i < place.rows) *out.data = pk::convert<OUTPUT>(x[i]);
+  } else {
+    pk::sync_wave();
+    PK_UNROLL for (int i = 0; i < 16; ++i) *diagonal.at(i, col) = x[i];
+    if (thread == 0) shared.places[mine] = place;
+    sync_chunk();
+
+    const int wave = pk::wave_index();
+    Team team(shared.scratch[wave]);
+    for_each_row_of_blocks(wave, [&](int n, int i) {
+      const Chunk& chunk = shared.places[n];
+      if (start_of(i) < chunk.rows) solve_row(team, shared.triangles[n], i, chunk.view_of(args.x).from(start_of(i), 0));
+    });
+  }
 }

@@ -27,11 +27,8 @@ struct Chunk {
   int batch, head, first_row;
   int rows, size;  // rows that belong to no sequence make a chunk of size 0
 
-  // Whether the element is in the strict triangle, and whether any of four from there on is.
+  // Whether the element is in the strict triangle.
   PK_DEVICE bool has(int row, int col) const { return UPPER ? row < col && col < size : col < row && row < size; }
-  PK_DEVICE bool has_any_of_four(int row, int col) const {
-    return UPPER ? row < pk::min(col + 3, size - 1) && col < size : has(row, col);
-  }
 
   template <class T> PK_DEVICE T* start_in(const pk::Tensor<T, 4>& tensor) const {
     return tensor.at(batch, first_row, head);
@@ -59,45 +56,46 @@ PK_DEVICE Chunk find_chunk(const pk::int64 (&shape)[4], const Offsets& offsets, 
   return {0, head, rows ? int(first_row) : 0, rows, part > 0 && part < parts.count() - 1 ? rows : 0};
 }
 
-// Loads the strict triangle times `sign`, with `diagonal` on the diagonal. The chunk's CHUNK threads share each block.
-template <class T>
-PK_DEVICE void load_triangle(Triangle& to, const pk::Tensor<const T, 4>& tensor, const Chunk& chunk, int thread,
-                             float sign, float diagonal) {
-  constexpr int per_block = 16 * 4, passes = pk::ceil_div(per_block, CHUNK), at_once = pk::ceil_div(CHUNK, per_block);
+// Loads what lies within the chunk's size, and zeros beyond it. The chunk's CHUNK threads share the work.
+// In a diagonal block, the other triangle is left as it comes, and so is the diagonal unless it is asked for.
+template <bool WithDiagonal, class T>
+PK_DEVICE void load_triangle(Triangle& to, const pk::Tensor<const T, 4>& tensor, const Chunk& chunk,
+                             pk::uint32 thread) {
+  constexpr int across = pk::min(sides, 2), down = CHUNK / (4 * across);  // the blocks and rows of one pass
   using Part = pk::Vector<T, 4>;
   const T* from = chunk.start_in(tensor);
   const pk::int64 row_stride = tensor.stride[1], col_stride = tensor.stride[3];
   const bool vectorised =
       col_stride == 1 && pk::is_aligned(from, sizeof(Part)) && (row_stride | tensor.size[3]) % 4 == 0;
 
-  // Calls f(number in this thread's share, row, col) for each group of four columns.
+  // Calls f(number in this thread's share, place in `to`, row, col) for each group of four columns.
   const auto for_each_part = [&](auto f) {
     int n = 0;
     PK_UNROLL for (int i = 0; i < sides; ++i)
-      PK_UNROLL for (int j = 0; j <= i; j += at_once)
-        PK_UNROLL for (int pass = 0; pass < passes; ++pass, ++n) {
-          const int place = thread + pass * CHUNK, block = j + place / per_block;
-          if (at_once == 1 || block <= i) f(n, start_of(i) + place % per_block / 4, start_of(block) + place % 4 * 4);
+      PK_UNROLL for (int first = 0; first <= i; first += across)
+        PK_UNROLL for (int top = 0; top < 16; top += down, ++n) {
+          const int j = first + thread / 4 % across, row = top + thread / (4 * across), col = thread % 4 * 4;
+          if (j <= i) f(n, to(i, j).at(row, col), start_of(i) + row, start_of(j) + col);
         }
-  };
-  const auto keep = [&](int row, int col, auto element) {
-    const auto value = [&](int e) {
-      return chunk.has(row, col + e) ? sign * element(e) : row == col + e ? diagonal : 0.0f;
-    };
-    pk::store_vector(to(block_of(row), block_of(col)).at(row % 16, col % 16), pk::Vector<float, 4>::of(value));
   };
 
   if (vectorised) {
-    Part parts[sides * (sides + 1) / 2 * passes];
-    for_each_part([&](int n, int row, int col) {
-      parts[n] = Part{};
-      if (chunk.has_any_of_four(row, col)) parts[n] = pk::load_vector<4>(from + row * row_stride + col);
+    Part parts[sides * (sides + across) / (2 * across) * 16 / down] = {};
+    for_each_part([&](int n, float*, int row, int col) {
+      const bool touches = UPPER ? row < col + 3 + WithDiagonal : col < row + WithDiagonal;
+      if (touches && (UPPER ? pk::max(row, col) : row) < chunk.size)
+        parts[n] = pk::load_vector<4>(from + row * row_stride + col);
     });
-    for_each_part([&](int n, int row, int col) { keep(row, col, [&](int e) { return parts[n].as_float(e); }); });
+    for_each_part([&](int n, float* place, int, int col) {
+      const auto element = [&](int e) { return UPPER && col + e >= chunk.size ? 0.0f : parts[n].as_float(e); };
+      pk::store_vector(place, pk::Vector<float, 4>::of(element));
+    });
   } else {
+    const int col = thread;
     PK_ROLLED for (int row = 0; row < CHUNK; ++row)
-      if (4 * thread < CHUNK && block_of(4 * thread) <= block_of(row))
-        keep(row, 4 * thread, [&](int e) { return float(from[row * row_stride + (4 * thread + e) * col_stride]); });
+      if (block_of(col) <= block_of(row))
+        *to(block_of(row), block_of(col)).at(row % 16, col % 16) =
+            pk::max(row, col) < chunk.size ? float(from[row * row_stride + col * col_stride]) : 0.0f;
   }
 }
 

@@ -75,7 +75,7 @@ PK_DEVICE void differentiate_row(Team& team, const Args& args, const Chunk& chun
 
 PK_KERNEL(chunked_inverse_backward, Args, Shared, threads, RESIDENT) {
   const int mine = pk::thread_index() / CHUNK, thread = pk::thread_index() % CHUNK;
-  load_triangle(shared.triangles[mine], args.x, find_chunk(args.x.size, args.offsets, mine), thread, 1.0f, 1.0f);
+  load_triangle<true>(shared.triangles[mine], args.x, find_chunk(args.x.size, args.offsets, mine), thread);
   pk::sync_block();
 
   const int wave = pk::wave_index();

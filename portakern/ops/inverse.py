@@ -42,7 +42,7 @@ def kernel(target: Target, dtypes: Sequence[torch.dtype], chunk: int, **options:
     """For the dtypes of A and X, the inverse. For those of X, its gradient and A's, the backward pass."""
     defines = {"chunk": chunk, "upper": False, "packed": False, "offset": torch.int32} | options
     # A block loads, solves and stores in turn, so it takes several at once to keep the memory busy.
-    resident = 1 if target.bulky_operands else min(8, 384 // chunk)
+    resident = 1 if target.bulky_operands else min(8, 2 + 256 // chunk)
     if len(dtypes) == 2:
         return plans.kernel("chunked_inverse", input=dtypes[0], output=dtypes[1], resident=resident, **defines)
     types = dict(zip(("inverse", "upstream", "output"), dtypes, strict=True))
