@@ -38,27 +38,29 @@ PK_DEVICE void solve_column(float (&x)[16], const Block& block, int col, float f
   PK_UNROLL for (int i = 0; i < 16; ++i) x[i] = (UPPER ? i > col : i < col) ? 0.0f : x[i];  // even if A has a NaN
 }
 
-// The loop is rolled, or else its instructions would outgrow their cache. So the sums move down to meet it.
+// Unrolled, these loops would outgrow the instruction cache. So the sums move down to meet them: row[n] is block j - n.
 PK_DEVICE void solve_row(Team& team, Triangle& triangle, int i, const pk::View<OUTPUT>& out) {
-  Tile row[sides] = {};               // row[n] is block j - n
-  Team::Tile<float, 16, 32> pair = {};  // two blocks go out together, to fill cache lines
+  Team::Tile<float, 16, 32> pair = {};  // an even block and the next go out together, to fill cache lines
+  const auto write_pair = [&](int j) { team.write(out.from(0, start_of(j + UPPER)), pair); };
+  PK_ROLLED for (int j = i / 2 * 2 + 2; j < sides; j += 2) write_pair(j);
+
+  Tile row[sides] = {};
   Team::Operand<float, 16, 16> left;
-  PK_ROLLED for (int j = sides - 1; j >= 0; --j) {
-    if (j == i) team.for_each(row[0], [&](float& x, pk::Position at) { x = 0.0f - *triangle(j, j).at(at.row, at.col); });
-    if (j < i) {
-      team.to_operand(left, row[0]);
-      team.multiply(row[0], left, triangle(j, j)), team.wait(row[0]);
-    }
+  team.load(row[0], triangle(i, i));
+  team.for_each(row[0], [](float& x, pk::Position) { x = 0.0f - x; });  // -x would give negative zeros
+  PK_ROLLED for (int j = i;; --j) {
     PK_UNROLL for (int e = 0; e < pk::Atom::elements; ++e)
       pair.x[0][!UPPER][e] = pair.x[0][UPPER][e], pair.x[0][UPPER][e] = row[0].x[0][0][e];
-    if (j % 2 == 0) team.write(out.from(0, start_of(j + UPPER)), pair);
-    if (j == 0 || j > i) continue;
+    if (j % 2 == 0) write_pair(j);
+    if (j == 0) break;
     team.to_operand(left, row[0]);
     PK_UNROLL for (int n = 1; n < sides; ++n) {
       if (n > j) break;
       row[n - 1] = row[n];
       team.mma(row[n - 1], left, triangle(j, j - n)), team.wait(row[n - 1]);
     }
+    team.to_operand(left, row[0]);
+    team.multiply(row[0], left, triangle(j - 1, j - 1)), team.wait(row[0]);
   }
 }
 

@@ -61,7 +61,7 @@ PK_DEVICE Chunk find_chunk(const pk::int64 (&shape)[4], const Offsets& offsets, 
 template <bool WithDiagonal, class T>
 PK_DEVICE void load_triangle(Triangle& to, const pk::Tensor<const T, 4>& tensor, const Chunk& chunk,
                              pk::uint32 thread) {
-  constexpr int across = pk::min(sides, 2), down = CHUNK / (4 * across);  // the blocks and rows of one pass
+  constexpr int per_block = 16 * 4, across = pk::ceil_div(CHUNK, per_block), down = CHUNK / (4 * across);  // in a pass
   using Part = pk::Vector<T, 4>;
   const T* from = chunk.start_in(tensor);
   const pk::int64 row_stride = tensor.stride[1], col_stride = tensor.stride[3];
@@ -74,7 +74,7 @@ PK_DEVICE void load_triangle(Triangle& to, const pk::Tensor<const T, 4>& tensor,
     PK_UNROLL for (int i = 0; i < sides; ++i)
       PK_UNROLL for (int first = 0; first <= i; first += across)
         PK_UNROLL for (int top = 0; top < 16; top += down, ++n) {
-          const int j = first + thread / 4 % across, row = top + thread / (4 * across), col = thread % 4 * 4;
+          const int j = first + thread / per_block, row = top + thread % per_block / 4, col = thread % 4 * 4;
           if (j <= i) f(n, to(i, j).at(row, col), start_of(i) + row, start_of(j) + col);
         }
   };

@@ -2,6 +2,7 @@
 //
 // A wave takes a row of blocks: P_il = sum of X_ki^T G_kl over k >= i, then dA_ij = -(sum of P_il X_jl^T, l <= j).
 // Two whole triangles would not fit in every target's shared memory, so G comes in a few blocks at a time.
+// X is the inverse kernel's own result, with its ones and zeros in place.
 //
 // Parameters: those of chunked_inverse.h; INVERSE, UPSTREAM and OUTPUT, the types of X, G and dA; RESIDENT.
 #include <portakern.h>

@@ -14,6 +14,7 @@ from portakern.ops import checks, plans, registry
 from portakern.targets import Target
 
 _LARGEST_CHUNK = 128  # also the rows that one block takes
+_RESIDENT = {16: 7, 32: 8, 64: 6, 128: 4}  # the most blocks that leave each lane the registers it needs
 
 _plans = plans.Plans()
 
@@ -42,7 +43,7 @@ def kernel(target: Target, dtypes: Sequence[torch.dtype], chunk: int, **options:
     """For the dtypes of A and X, the inverse. For those of X, its gradient and A's, the backward pass."""
     defines = {"chunk": chunk, "upper": False, "packed": False, "offset": torch.int32} | options
     # A block loads, solves and stores in turn, so it takes several at once to keep the memory busy.
-    resident = 1 if target.bulky_operands else min(8, 2 + 256 // chunk)
+    resident = 1 if target.bulky_operands else _RESIDENT[chunk]
     if len(dtypes) == 2:
         return plans.kernel("chunked_inverse", input=dtypes[0], output=dtypes[1], resident=resident, **defines)
     types = dict(zip(("inverse", "upstream", "output"), dtypes, strict=True))
