@@ -67,6 +67,15 @@ def test_default_kernels(name, op):
         assert any(has(kernel.matrix_instructions, FAMILIES[name]) for kernel in report.kernels.values())
 
 
+@pytest.mark.parametrize("name", ["sm_80", "sm_90a"])
+def test_tiles_are_written_in_whole_vectors(name):
+    """For a 16-bit result, a 4-byte store can only be a piece of a vector that the compiler split."""
+    target = require_inspection(name)
+    for op, label in (("int8", "scaled bf16"), ("attention", "backward fp16 D=64")):
+        words = nvidia.instructions(ops.DEFAULT_KERNELS[op](target)[label].build(target).image)
+        assert {word for word in words if word.startswith("STG")} == {"STG.E.128", "STG.E.U16"}
+
+
 @pytest.mark.parametrize("name", [name for name, row in targets.TARGETS.items() if row.vendor in ("nvidia", "amd")])
 def test_every_row_builds_a_product(name):
     report = inspection.inspect_kernel(fragment_matmul(torch.int8), require_inspection(name), "any")

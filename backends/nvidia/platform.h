@@ -7,6 +7,7 @@
 #define PK_HIDE(word) asm volatile("" : "+r"(word))
 #define PK_MEMCPY memcpy
 #define PK_GLOBAL_TABLE __device__ constexpr
+#define PK_SPLITS_STORES
 #define PK_LAUNCHES_EARLY (__CUDA_ARCH__ >= 900)
 
 #define PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                                \
@@ -94,6 +95,12 @@ PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return __shfl_xor_sync(~0
 PK_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 PK_DEVICE void sync_first_threads(int threads) { isa::barrier_sync(1, threads); }
 PK_DEVICE void note_access(const void*, int, bool) {}
+
+// To global memory. NVRTC makes four stores of a vector that was loaded ahead of a condition.
+PK_DEVICE void store_four_words(void* to, const uint32 (&word)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]), "r"(word[1]), "r"(word[2]),
+               "r"(word[3]) : "memory");
+}
 
 PK_DEVICE float half_to_float(uint16 bits) {
   float x;

@@ -29,17 +29,22 @@ PK_DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000u); }
 PK_DEVICE float abs(float x) { return bit_cast<float>(bit_cast<uint32>(x) & 0x7fffffffu); }
 PK_DEVICE float log(float x) { return log2(x) * ln_2; }
 
+namespace detail {
+// x - rounded * ln 2
+PK_DEVICE float lost_to_base_2(float x, float rounded) { return fma(rounded, 1.90465430e-9f, fma(rounded, -ln_2, x)); }
+}  // namespace detail
+
 // e^x to about two units in the last place. exp2(x * log2_e) loses one more for each unit of |x|.
 PK_DEVICE float exp(float x) {
   x = x < -128.0f ? -128.0f : x;  // keeps a NaN, and keeps -inf out of the correction
   const float rounded = x * log2_e;
-  const float lost = fma(rounded, 1.90465430e-9f, fma(rounded, -ln_2, x));  // x - rounded * ln 2
-  return exp2(rounded) * (1.0f + lost);
+  return exp2(rounded) * (1.0f + detail::lost_to_base_2(x, rounded));
 }
 
 // e^(a - b), with the subtraction's rounding put back.
 PK_DEVICE float exp_of_difference(float a, float b) {
-  const float gap = a - b, moved = gap - a, lost = (a - (gap - moved)) - (b + moved), power = exp(gap);
+  const float gap = a - b, moved = gap - a, rounded = gap * log2_e, power = exp2(rounded);
+  const float lost = detail::lost_to_base_2(gap, rounded) + ((a - (gap - moved)) - (b + moved));
   return power > 0.0f ? fma(power, lost, power) : power;
 }
 
@@ -113,6 +118,17 @@ template <class T, int N> PK_DEVICE void store_vector(T* to, const Vector<T, N>&
   detail::note_access(to, alignof(Vector<T, N>), true);
   *reinterpret_cast<Vector<T, N>*>(to) = v;
 }
+
+namespace detail {
+// For a platform whose compiler may split a store_vector(), and which has its own way to make a wide one.
+template <class T> PK_DEVICE void store_global(T* to, const Vector<T, vector_size<T>>& v) {
+#if defined(PK_SPLITS_STORES)
+  store_four_words(to, v.word);
+#else
+  store_vector(to, v);
+#endif
+}
+}  // namespace detail
 
 // What products of T are summed in.
 template <class T> using Sum = Select<is_same<T, int8>, int32, float>;

@@ -267,7 +267,8 @@ template <int WaveRows, int WaveCols = 1> class Team {
         vectors[n] = load_vector<vector_size<T>>(staged.at((n * at_once + row) % 16, col));
       auto mine = to.from(row, col);
       PK_UNROLL for (int n = 0; n < passes; ++n, mine.skip_rows(at_once))
-        if (mine.rows > 0 && mine.cols > 0 && (at_once <= 16 || row < 16)) store_vector(mine.at(0, 0), vectors[n]);
+        if (mine.rows > 0 && mine.cols > 0 && (at_once <= 16 || row < 16))
+          detail::store_global(mine.at(0, 0), vectors[n]);
     } else {
       PK_ROLLED for (int i = lane_; i < 16 * Staged::cols; i += wave_size) {
         const int row = i / Staged::cols, col = i % Staged::cols;
