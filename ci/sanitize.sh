@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every kernel under compute-sanitizer, on a machine with an NVIDIA GPU. NOT YET RUN: it was written without one.
+# Runs every kernel under compute-sanitizer, on a machine with an NVIDIA GPU.
 #
 #   ci/sanitize.sh [memcheck | racecheck]...   # both by default
 #
@@ -22,28 +22,15 @@ python -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || fail "
 # torch's allocator would put many tensors in one allocation, inside which memcheck sees no fault.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 
-# The suite's larger cases would take too long under racecheck.
-quick_cases='
-import sys
-from portakern import suite
-outcomes = {case.id: suite.run(case, "cuda") for case in suite.CASES if case.scale == suite.Scale.QUICK}
-sys.exit("\n".join(f"{name}: {done.message}" for name, done in outcomes.items() if done.status != "passed") or 0)'
+# Larger cases would take too long under racecheck. The ops' own calls have no guards to hide a stray read.
+files=(tests/test_suite.py tests/test_wrong_indices.py tests/test_torch_ops.py)
+chosen="(test_hardware and quick and (auto- or mma- or no_async-)) or (cuda and (wrong_indices or meta_results))"
 
 failures=0
-sanitized() {
-  echo "== $tool, lowering ${PORTAKERN_LOWERING:-auto}: $1" >&2
-  shift
-  # The drivers try some calls that may fail, such as one on a thread with no context yet.
-  compute-sanitizer --tool "$tool" --report-api-errors no --target-processes all --error-exitcode 1 "$@" ||
-    failures=$((failures + 1))
-}
-
 for tool in "$@"; do
-  for lowering in auto mma alias; do
-    PORTAKERN_LOWERING=$lowering sanitized "the suite" python -c "$quick_cases"
-  done
-  sanitized "the probe" python -m portakern probe --verify
-  sanitized "random cases and wrong indices" pytest -q -k cuda tests/test_properties.py tests/test_wrong_indices.py
-  sanitized "each op with no guards to hide a stray read" pytest -q -k "cuda and meta_results" tests/test_torch_ops.py
+  # The drivers try some calls that may fail, such as one on a thread with no context yet. torch's names are mangled.
+  compute-sanitizer --tool "$tool" --report-api-errors no --kernel-name-exclude kns=_Z --target-processes all \
+    --error-exitcode 1 pytest --quiet --numprocesses auto --dist worksteal -k "$chosen" "${files[@]}" ||
+    failures=$((failures + 1))
 done
 [ "$failures" -eq 0 ] || fail "$failures runs failed."

@@ -41,7 +41,7 @@ def test_emulated(target, case):
         require_pass(suite.run(case, "cpu"))
 
 
-@pytest.mark.parametrize("case", suite.CASES, ids=lambda case: case.id)
+@pytest.mark.parametrize("case", suite.CASES, ids=lambda case: f"{case.scale.name.lower()}-{case.id}")
 @pytest.mark.parametrize("name", GPU_CONFIGS)
 def test_hardware(gpu, name, case):
     with pk.config(**GPU_CONFIGS[name]):
