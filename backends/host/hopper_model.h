@@ -172,7 +172,7 @@ struct TensorMapModel {
 template <int Rank> void tma_load(void* to, const void* opaque, const int (&at)[Rank], Mbarrier& landed) {
   const auto& map = *static_cast<const TensorMapModel*>(opaque);
   const int row_bytes = map.box_cols * map.element_bytes;
-  const bool swizzles = map.box_rows % 8 == 0;
+  const bool swizzles = map.box_rows % 8 == 0 && row_bytes <= 128;
   detail::expect_aligned(to, swizzles ? 8 * row_bytes : 128);
   detail::expect_aligned(map.data + at[0] * map.element_bytes, 16);
   uint8 box[256 * 128];

@@ -39,13 +39,13 @@ struct Args {
     return Job::describe(number, a.size(0), b.size(0), a.size(1), SPLIT ? out.size[0] : 1);
   }
 
-  // The weights start on their way while the activations are still being quantised.
+  // The weights start on their way while the activations are being quantised. More would hold those up.
   PK_DEVICE void pk_hints() const {
     if (pk::thread_index() != Pipeline::threads - 1) return;
     a.prefetch(), b.prefetch();
     const Job first = job(pk::block_index());
     if ((SWAPPED ? first.col : first.row) != 0) return;
-    PK_ROLLED for (int step = first.first_step; step < first.first_step + pk::min(first.steps, STAGES); ++step)
+    PK_ROLLED for (int step = first.first_step; step < first.first_step + pk::min(first.steps, 2); ++step)
       SWAPPED ? a.prefetch(first.row, step * DEPTH) : b.prefetch(first.col, step * DEPTH);
   }
 };

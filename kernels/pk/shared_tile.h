@@ -80,7 +80,8 @@ using SharedTile = Select<Atom::reads_swizzled<T>, detail::SwizzledTile<T, Rows,
 
 // A few plain rows, for values that go with a tile's columns. Rings can load them; products cannot read them.
 template <class T, int Rows, int Cols> struct alignas(128) SharedRows {
-  static_assert(Rows < 8 && Cols % 16 == 0 && Cols <= 256, "at most 7 rows, of a multiple of 16 columns up to 256");
+  static_assert(Rows <= 8 && Cols % 16 == 0 && Cols <= 256, "at most 8 rows, of a multiple of 16 columns up to 256");
+  static_assert(Rows < 8 || Cols * sizeof(T) > 128, "a copy engine would swizzle 8 rows of up to 128 bytes");
   using Element = T;
   static constexpr int rows = Rows, cols = Cols, panel_cols = Cols;
 

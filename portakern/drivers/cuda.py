@@ -116,7 +116,8 @@ class CudaDevice(Gpu):
         types = api.CUtensorMapDataType
         unsigned = {1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16}
         rank = len(layout.sizes)
-        swizzle = "NONE" if layout.box_rows % 8 else f"{layout.box_cols * layout.element_bytes}B"  # of 8 rows at a time
+        row_bytes = layout.box_cols * layout.element_bytes
+        swizzle = "NONE" if layout.box_rows % 8 or row_bytes > 128 else f"{row_bytes}B"  # of 8 short rows at a time
         box = (layout.box_cols, layout.box_rows, 1, 1, 1)[:rank]
         with self.current():
             encoded = api.cuTensorMapEncodeTiled(

@@ -69,6 +69,12 @@ class Problem:
         return self.extras.mask is not None or self.options.dropout_p > 0 or self.options.softcap > 0
 
     @property
+    def is_uneven(self) -> bool:
+        """Whether jobs may differ in length."""
+        is_bounded = (self.options.left, self.options.right) != (UNBOUNDED, UNBOUNDED)
+        return is_bounded or self.packed or self.extras.kv_lens is not None or self.extras.mask is not None
+
+    @property
     def usual_visible_keys(self) -> int:
         left, right = self.options.left, self.options.right
         return (
@@ -82,10 +88,10 @@ class Problem:
     def section(
         self, site: Site, head_bytes: int, heads: int, jobs_per_head: int, grain: int = 1, least_rounds: int = 2
     ) -> int:
-        """How many heads' jobs run together: as many as the cache holds, but enough to even out their lengths."""
+        """How many heads' jobs run together: as many as the cache holds with ease, but enough to even out their lengths."""
         grain *= site.target.chiplets  # a head's jobs then all fall to one of them
-        cached = site.device.cache_bytes // 2 // max(head_bytes, 1) * grain
-        least_jobs = least_rounds * site.device.multiprocessors
+        cached = site.device.cache_bytes // 6 // max(head_bytes, 1) * grain
+        least_jobs = least_rounds * site.device.multiprocessors if self.is_uneven else 1
         balanced = plans.round_up(plans.ceil_div(least_jobs, max(jobs_per_head, 1)), grain)
         total = max(self.batch * heads, 1)
         sections = max(total // max(cached, balanced), 1)

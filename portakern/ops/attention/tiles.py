@@ -91,9 +91,7 @@ def _forward_tilings(target: Target, problem: Problem, rows: int, is_large: bool
     if target.asynchronous_products and not is_float:
         keys = 128 if value <= 128 and not problem.is_intricate else 64
         if rows <= FEW_ROWS:
-            yield from (
-                ForwardTiles(head, value, 64, 64, 4, stages=n) for n in (512 // max(head, value, 64), 3) if n > 2
-            )
+            yield ForwardTiles(head, value, 64, 64, 4, stages=6 if max(head, value) <= 64 else 3)
         else:
             if is_large and max(head, value) <= 64 and not (problem.is_intricate or problem.rescores):
                 # The softmax sets the pace, and a third group of waves hides more of it.

@@ -136,8 +136,9 @@ def _has_wide_tiles(target: Target) -> bool:
 
 
 def _wide_tiles(rows: int, cols: int, form: Form) -> Tiles:
-    # Deep steps spread a small tile's fixed costs, and let one block of 128 be scaled while the next is multiplied.
-    is_deep = (rows + cols <= 176 or form.block == 128) and form.block != 32 and not form.high_plane
+    # Deep steps spread their fixed costs, which show beside a small tile, or where nothing multiplies between steps.
+    has_scales_for_it = form.block != 32 or cols > 32  # see pk::SharedRows
+    is_deep = (rows + cols <= 176 or form.block > 0) and has_scales_for_it and not form.high_plane
     return Tiles(rows, cols, 256 if is_deep else 128, min(rows // 16, 8), 1)
 
 
