@@ -88,7 +88,7 @@ class Problem:
     def section(
         self, site: Site, head_bytes: int, heads: int, jobs_per_head: int, grain: int = 1, least_rounds: int = 2
     ) -> int:
-        """How many heads' jobs run together: as many as the cache holds with ease, but enough to even out their lengths."""
+        """How many heads' jobs run together: few enough for the cache, but enough to even out their lengths."""
         grain *= site.target.chiplets  # a head's jobs then all fall to one of them
         cached = site.device.cache_bytes // 6 // max(head_bytes, 1) * grain
         least_jobs = least_rounds * site.device.multiprocessors if self.is_uneven else 1
