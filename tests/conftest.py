@@ -31,4 +31,5 @@ def gpu():
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, help="how many random cases test_properties.py runs on each device")
     parser.addoption("--first-case", type=int, default=0, help="the number, and so the seed, of the first of them")
+    parser.addoption("--cases-in-form", type=int, default=12, help="how many of them in a row share their options")
     parser.addoption("--calls", type=int, default=1000, help="how many calls test_long_runs.py makes")

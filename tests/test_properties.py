@@ -1,10 +1,11 @@
 """Seeded random shapes, strides, dtypes and options for each op, with guards round every tensor.
 
-`--cases 10000` is the long mode, and `--first-case N` gives other cases.
+`--cases 10000 --cases-in-form 40` is the long mode, and `--first-case N` gives other cases.
 """
 
 import random
 
+import pytest
 import torch
 from random_trial import RandomTrial
 from test_suite import EMULATED, GPU_CONFIGS
@@ -18,7 +19,6 @@ from portakern.suite.attention_gradients import deterministic
 from portakern.suite.int8_linear import _on_the_grid
 
 FP16, BF16, FP32 = FLOATS
-CASES_IN_FORM = 12
 
 
 def attention(trial):
@@ -195,22 +195,26 @@ OPS = [
 
 def pytest_generate_tests(metafunc):
     if "number" in metafunc.fixturenames:
-        first, count = metafunc.config.getoption("first_case"), metafunc.config.getoption("cases")
-        numbers = range(first, first + (count or len(OPS) * CASES_IN_FORM))
-        metafunc.parametrize("number", numbers, ids=lambda number: f"{op_of(number).__name__}-{number}")
+        first, count, in_form = map(metafunc.config.getoption, ("first_case", "cases", "cases_in_form"))
+        numbers = range(first, first + (count or len(OPS) * in_form))
+        cases = [pytest.param(n // in_form, n, id=f"{op_of(n // in_form).__name__}-{n}") for n in numbers]
+        metafunc.parametrize(("form", "number"), cases)
 
 
-def op_of(number):
-    return OPS[number // CASES_IN_FORM % len(OPS)]
+def op_of(form):
+    return OPS[form % len(OPS)]
 
 
-def test_random_case(number, device):
-    form = number // CASES_IN_FORM
+def test_a_merge_in_which_one_part_nearly_cancels_the_mean(device):
+    RandomTrial(device, 648, 7777).run(merge_attention)
+
+
+def test_random_case(form, number, device):
     trial, draw = RandomTrial(device, form, number), random.Random(f"{form} target")
     on_host = {"emulate": draw.choice(EMULATED), "shuffle_lanes": draw.randint(0, 1)}
     config = on_host if device.type == "cpu" else draw.choice([{}, *GPU_CONFIGS.values()])
     try:
         with pk.config(**config):
-            trial.run(op_of(number))
+            trial.run(op_of(form))
     finally:
         print(config, *trial.calls[:2], sep="\n")  # shown if it failed

@@ -5,6 +5,7 @@
 // Parameters: ELEMENT, TF32; HEAD_SIZE, which both real sizes are padded to; QUERIES and KEYS, the tiles' rows; WAVES,
 // KEY_STAGES, QUERY_STAGES, BUFFERS, RESIDENT; MASK_GRADIENT; and those of the headers beside this file.
 // LONE_KEYS says that no query sees two keys: dP and delta then cancel, and are left out so that they do so exactly.
+// The same goes for a sequence that has a lone key.
 #include <portakern.h>
 
 #include "attention/backward_job.h"
@@ -69,9 +70,10 @@ struct Elements {
   // Turns dP into dS.
   template <class Weights>
   PK_DEVICE void differentiate(Scores& gradients, const Weights& weights, const Statistics& statistics) const {
+    const float counts = !SINKS && args.sequences.has_lone_key(job.sequence) ? 0.0f : 1.0f;
     team.for_each(gradients, weights, [&](float& g, float p, pk::Position at) {
       if (DROPOUT) g = p < 0.0f ? 0.0f : g * args.scoring.kept_scale, p = pk::abs(p);
-      g = p * ((LONE_KEYS ? 0.0f : g) - *statistics.at(delta_row, at.col));
+      g = p * pk::fma(LONE_KEYS ? 0.0f : g, counts, -*statistics.at(delta_row, at.col));
       const Pair here = pair(at);
       if (MASK_GRADIENT && job.slice == 0 && here.query < job.sequence.queries && here.key < job.sequence.keys)
         pk::atomic_add(args.mask_gradient.at(job.sequence.number, here.head, here.query, here.key), g);

@@ -4,6 +4,7 @@
 #include <portakern.h>
 
 #include "attention/statistics.h"
+#include "careful_sum.h"
 
 constexpr int threads = 128, lanes_per_row = 8, width = pk::vector_size<ELEMENT>;
 
@@ -17,32 +18,8 @@ struct Args {
   Sequences sequences;
 };
 
-// Delta is subtracted from numbers that are nearly the same, so for fp32 the sum carries its rounding errors along.
-struct Dot {
-  static constexpr bool compensates = sizeof(ELEMENT) == 4;
-  float sum, lost;
-
-  PK_DEVICE void add(float a, float b) {
-    if (!compensates) return void(sum = pk::fma(a, b, sum));
-    const float product = pk::bit_cast<float>(pk::opaque(pk::bit_cast<pk::uint32>(a * b)));  // never fused
-    lost += pk::fma(a, b, -product);
-    add(product);
-  }
-
-  PK_DEVICE void add(float x) {
-    const float next = sum + x, moved = next - sum;
-    lost += (sum - (next - moved)) + (x - moved), sum = next;
-  }
-
-  PK_DEVICE float over_lanes() {
-    if (!compensates) return pk::wave_reduce(sum, pk::Add{}, lanes_per_row);
-    PK_UNROLL for (int mask = 1; mask < lanes_per_row; mask *= 2) {
-      lost += pk::shuffle_xor(lost, mask);
-      add(pk::shuffle_xor(sum, mask));
-    }
-    return sum + lost;
-  }
-};
+// Delta is subtracted from numbers that are nearly the same.
+using Dot = CarefulSum<sizeof(ELEMENT) == 4>;
 
 PK_KERNEL(attention_prepare, Args, pk::NoShared, threads, 1) {
   const pk::uint32 heads = args.query_sums.size[1], slots = args.query_sums.size[2], block = pk::block_index();
@@ -56,8 +33,9 @@ PK_KERNEL(attention_prepare, Args, pk::NoShared, threads, 1) {
   constexpr int at_once = threads / lanes_per_row, passes = QUERIES / at_once;
   const int lane = pk::thread_index() % lanes_per_row, first = pk::thread_index() / lanes_per_row;
   const auto query_of = [&](int pass) { return place.tile * QUERIES + pass * at_once + first; };
+  const bool is_lone = LONE_KEYS || (!SINKS && args.sequences.has_lone_key(place.sequence));
   Dot deltas[passes] = {};
-  for (int col = lane * width; col < args.out.size[3] && !LONE_KEYS; col += lanes_per_row * width)
+  for (int col = lane * width; col < args.out.size[3] && !is_lone; col += lanes_per_row * width)
     PK_UNROLL for (int pass = 0; pass < passes; ++pass) {
       const int row = pk::min(place.sequence.query_row(query_of(pass)), args.sequences.queries - 1);
       const auto out = pk::load_vector<width>(args.out.at(batch, head, row) + col);
@@ -69,7 +47,7 @@ PK_KERNEL(attention_prepare, Args, pk::NoShared, threads, 1) {
   static_assert(passes <= lanes_per_row);
   float delta = 0.0f;
   PK_UNROLL for (int pass = 0; pass < passes; ++pass) {
-    const float total = deltas[pass].over_lanes();
+    const float total = deltas[pass].over_lanes(lanes_per_row);
     if (pass == lane) delta = total;
   }
   if (lane >= passes) return;

@@ -5,6 +5,8 @@
 // Parameters: ELEMENT.
 #include <portakern.h>
 
+#include "careful_sum.h"
+
 struct Args {
   pk::Tensor<const ELEMENT, 5> outs;  // [B, H, T, parts, D]
   pk::Tensor<const float, 4> lses;    // [B, H, T, parts]
@@ -24,13 +26,16 @@ PK_KERNEL(merge_backward, Args, pk::NoShared, 128, 1) {
     return args.lses_gradient.at_flat<3>(row)[part * args.lses_gradient.stride[3]];
   };
 
-  float top = -pk::infinity(), total = 0.0f, mean = 0.0f;
-  for (int part = 0; part < parts; ++part) top = pk::max(top, lse(part));
+  float top = -pk::infinity();
+  int heaviest = 0;
+  for (int part = 0; part < parts; ++part)
+    if (lse(part) > top) top = lse(part), heaviest = part;
   const auto unshared = [&](int part) {
     return lse(part) == -pk::infinity() ? 0.0f : pk::exp_of_difference(lse(part), top);
   };
-  for (int part = lane; part < parts; part += pk::wave_size) total += unshared(part);
-  total = pk::wave_reduce(total, pk::Add{});
+  CarefulSum<true> shares = {};
+  for (int part = lane; part < parts; part += pk::wave_size) shares.add(unshared(part));
+  const float total = shares.over_lanes(pk::wave_size);
   const auto weight = [&](int part) { return total == 0.0f ? 0.0f : unshared(part) / total; };
 
   const ELEMENT* gradient = args.out_gradient.at_flat<3>(row);
@@ -38,16 +43,21 @@ PK_KERNEL(merge_backward, Args, pk::NoShared, 128, 1) {
     const ELEMENT* out = args.outs.at_flat<3>(row) + part * args.outs.stride[3];
     ELEMENT* to = args.outs_gradient.at_flat<3>(row) + part * args.outs_gradient.stride[3];
     const float w = weight(part);
-    float agreement = 0.0f;
+    CarefulSum<sizeof(ELEMENT) == 4> dot = {};
     for (int col = lane; col < args.outs.size[4]; col += pk::wave_size) {
       const float g = float(gradient[col * args.out_gradient.stride[3]]);
       to[col] = ELEMENT(w * g);
-      if (w != 0.0f) agreement = pk::fma(g, float(out[col * args.outs.stride[4]]), agreement);
+      if (w != 0.0f) dot.add(g, float(out[col * args.outs.stride[4]]));
     }
-    agreement = pk::wave_reduce(agreement, pk::Add{});
-    mean = pk::fma(w, agreement, mean);
+    const float agreement = dot.over_lanes(pk::wave_size);
     if (lane == 0) lse_gradient(part) = agreement;
   }
-  for (int part = 0; part < parts && lane == 0; ++part)
+  if (lane != 0) return;
+
+  // Measured from the heaviest part's, which the mean would nearly cancel.
+  const float origin = lse_gradient(heaviest);
+  float mean = 0.0f;
+  for (int part = 0; part < parts; ++part) mean = pk::fma(weight(part), lse_gradient(part) -= origin, mean);
+  for (int part = 0; part < parts; ++part)
     lse_gradient(part) = weight(part) * (lse_gradient(part) - mean + *args.lse_gradient.at_flat<3>(row));
 }

@@ -5,6 +5,7 @@
 #include <portakern.h>
 
 #include "attention/online_softmax.h"
+#include "careful_sum.h"
 
 struct Args {
   pk::Tensor<const INPUT, 5> outs;             // [B, H, T, parts, D]
@@ -23,7 +24,8 @@ PK_KERNEL(merge_forward, Args, pk::NoShared, 128, 1) {
 
   constexpr int at_once = 16;
   PK_ROLLED for (int col = lane; col == 0 || col < args.out.size[3]; col += lanes) {
-    float top = -pk::infinity(), total = 0.0f, sum = 0.0f;
+    float top = -pk::infinity();
+    CarefulSum<sizeof(OUTPUT) == 4> total = {}, sum = {};
     const float *lse = args.lses.at(batch, head, token), *residual = args.residuals.at(batch, head, token);
     const INPUT* value = args.outs.at(batch, head, token, 0, col);
     PK_ROLLED for (int first = 0; first < parts; first += at_once) {
@@ -37,16 +39,16 @@ PK_KERNEL(merge_forward, Args, pk::NoShared, 128, 1) {
       }
       PK_UNROLL for (float part : lses) highest = pk::max(highest, part);
       const float shrink = top == -pk::infinity() ? 1.0f : pk::exp(top - highest);
-      total *= shrink, sum *= shrink, top = highest;
+      total.scale(shrink), sum.scale(shrink), top = highest;
       PK_UNROLL for (int i = 0; i < at_once; ++i) {
         const float weight = RESIDUALS ? pk::exp(lses[i] - top + residuals[i]) : pk::exp_of_difference(lses[i], top);
         const bool has_keys = lses[i] != -pk::infinity();  // a part without may hold anything
-        total += has_keys ? weight : 0.0f, sum = has_keys ? pk::fma(weight, values[i], sum) : sum;
+        total.add(has_keys ? weight : 0.0f), sum.add(has_keys ? weight : 0.0f, has_keys ? values[i] : 0.0f);
       }
     }
-    const Normaliser end = Normaliser::of(top, total);
+    const Normaliser end = Normaliser::of(top, total.value());
     if (col == 0) *args.lse.at(batch, head, token) = end.lse;
     if (col == 0 && args.residual.data) *args.residual.at(batch, head, token) = end.residual;
-    if (col < args.out.size[3]) *args.out.at(batch, head, token, col) = OUTPUT(sum * end.share);
+    if (col < args.out.size[3]) *args.out.at(batch, head, token, col) = OUTPUT(sum.value() * end.share);
   }
 }

@@ -60,6 +60,12 @@ def tail_past_the_offsets(trial: Trial) -> None:
     _require_zero("a row past the last offset", *(x[8:] for x in gradients(trial, packed=(3, 0, 5), causal=True)))
 
 
+def lone_key_on_the_device(trial: Trial) -> None:
+    """The only key's weight is one whatever its score, though only `kv_lens` says that it is the only one."""
+    dq, dk, _ = gradients(trial, Tq=40, D=64, kv_lens=(1, 30))[:3]
+    _require_zero("a query or a key beside a lone key", dq[0], dk[0])
+
+
 def fused_projection(trial: Trial) -> None:
     """Slices of one tensor, and a gradient that is an expanded scalar."""
     fused = trial.normal(2, 40, 3, 1, 128, dtype=BF16).requires_grad_()
@@ -156,6 +162,7 @@ CASES.add(queries_before_the_keys)
 CASES.add(row_all_hidden)
 CASES.add(row_all_lowest, dtype=BF16)
 CASES.add(tail_past_the_offsets)
+CASES.add(lone_key_on_the_device)
 CASES.add(fused_projection)
 CASES.add(empty_gradients)
 for _seed in range(24):

@@ -1,0 +1,33 @@
+// A float sum that, for fp32 results, carries its rounding errors along.
+#pragma once
+
+template <bool Compensates> struct CarefulSum {
+  float sum, lost;
+
+  PK_DEVICE void add(float a, float b) {
+    if (!Compensates) return void(sum = pk::fma(a, b, sum));
+    const float product = pk::bit_cast<float>(pk::opaque(pk::bit_cast<pk::uint32>(a * b)));  // never fused
+    lost += pk::fma(a, b, -product);
+    add(product);
+  }
+
+  PK_DEVICE void add(float x) {
+    const float next = sum + x, moved = next - sum;
+    if (Compensates) lost += (sum - (next - moved)) + (x - moved);
+    sum = next;
+  }
+
+  PK_DEVICE void scale(float factor) { sum *= factor, lost *= factor; }
+
+  // Beside an infinity, what was lost is NaN.
+  PK_DEVICE float value() const { return Compensates && lost == lost ? sum + lost : sum; }
+
+  // The total over each aligned group of lanes, all of which must ask.
+  PK_DEVICE float over_lanes(int lanes) {
+    PK_UNROLL for (int mask = 1; mask < lanes; mask *= 2) {
+      if (Compensates) lost += pk::shuffle_xor(lost, mask);
+      add(pk::shuffle_xor(sum, mask));
+    }
+    return value();
+  }
+};
