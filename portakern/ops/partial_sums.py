@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import torch
 
 from portakern import arguments
-from portakern.launch import Launch
+from portakern.dispatch import Site
 from portakern.ops import plans
 
 _THREADS = 256
 
 
-def prepare(parts: torch.Tensor, total: torch.Tensor) -> Launch:
-    """From [rows, parts, cols] to [rows, cols]."""
-    width = 4 if total.shape[1] % 4 == 0 and arguments.is_source(parts) and arguments.is_source(total) else 1
-    kernel = plans.kernel("sum_parts", input=parts.dtype, output=total.dtype, width=width)
-    return kernel.prepare(parts, total, grid=plans.ceil_div(total.numel(), _THREADS * width))
+def prepare(
+    site: Site, parts: torch.Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """What sums memory laid out as these [rows, parts, cols] into a new tensor, which is given that shape."""
+    rows, _, cols = parts.shape
+    allocate = site.allocator(tuple(shape), dtype)
+    example = allocate().view(rows, cols)
+    width = 4 if cols % 4 == 0 and arguments.is_source(parts) and arguments.is_source(example) else 1
+    kernel = plans.kernel("sum_parts", input=parts.dtype, output=dtype, width=width)
+    launch = kernel.prepare(parts, example, grid=plans.ceil_div(rows * cols, _THREADS * width))
+
+    def summed(parts: torch.Tensor) -> torch.Tensor:
+        launch(parts, total := allocate())
+        return total
+
+    return summed

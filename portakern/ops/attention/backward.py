@@ -165,14 +165,7 @@ def _summing(site: dispatch.Site, example: torch.Tensor, parts: int) -> Callable
         return lambda gradient: gradient
     shape, dtype = (*example.shape[:-2], example.shape[-2] // parts, example.shape[-1]), example.dtype
     rows = example.flatten(0, -2).unflatten(0, (math.prod(shape[:-1]), parts))
-    launch = partial_sums.prepare(rows, site.empty(shape, dtype=dtype).flatten(0, -2))
-
-    def summed(gradient: torch.Tensor) -> torch.Tensor:
-        total = site.empty(shape, dtype=dtype)
-        launch(gradient, total)
-        return total
-
-    return summed
+    return partial_sums.prepare(site, rows, shape, dtype)
 
 
 def _per_query(saved: Saved) -> tuple[Any, ...]:

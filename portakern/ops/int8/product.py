@@ -181,23 +181,18 @@ def prepare(
     site: Site, operands: Operands, form: Form, shape: Sequence[int], output: torch.dtype
 ) -> Callable[..., torch.Tensor]:
     """What multiplies operands laid out as these are, given those that are not None. The result has that shape."""
-    (M, K), N, empty = operands.a.shape, len(operands.b), site.empty
+    (M, K), N = operands.a.shape, len(operands.b)
     choice = Choice(site.target, site.device.multiprocessors, M, N, K, form)
-    parts_shape, written = (choice.splits, M, N), choice.written(output)
-    parts = empty(parts_shape, dtype=written)
-    bias = torch.float32 if operands.bias is None else operands.bias.dtype
+    parts_shape = (choice.splits, M, N)
+    allocate = site.allocator(parts_shape if choice.splits > 1 else tuple(shape), choice.written(output))
+    parts, bias = allocate().view(parts_shape), torch.float32 if operands.bias is None else operands.bias.dtype
     places, given = _SWAPPED if choice.swapped else range(len(operands)), [x is not None for x in operands]
     arranged = operator.itemgetter(*(sum(given[:place]) for place in places if given[place]))
     launch = choice.kernel(output, bias).prepare(*(operands[place] for place in places), parts, choice.jobs)
-    add_up = choice.splits > 1 and partial_sums.prepare(parts.transpose(0, 1), empty((M, N), dtype=output))
+    add_up = partial_sums.prepare(site, parts.transpose(0, 1), shape, output) if choice.splits > 1 else None
 
     def multiply(*tensors: Any) -> torch.Tensor:
-        out, tensors = empty(shape, dtype=output), arranged(tensors)
-        if add_up:
-            launch(*tensors, parts := empty(parts_shape, dtype=written))
-            add_up(parts, out)
-        else:
-            launch(*tensors, out)
-        return out
+        launch(*arranged(tensors), written := allocate())
+        return add_up(written) if add_up else written
 
     return multiply

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -27,16 +26,18 @@ class Quantizer:
     def __init__(self, x: torch.Tensor, block: int, rotate: bool, high_plane: bool = False) -> None:
         site = dispatch.site_of(x.device)
         rows, depth = len(x), padded_depth(x.shape[1], rotate)
-        self._empty, self._planes, self._shape = site.empty, 1 + high_plane, (rows, depth)
+        self._new_plane, self._has_high_plane = site.allocator((rows, depth), torch.int8), high_plane
         # A block's scales lie together for all the rows, as the product loads them.
-        self._scales_shape = (plans.ceil_div(depth, block), plans.round_up(rows, 4)) if block else (1, rows)
+        scales_shape = (plans.ceil_div(depth, block), plans.round_up(rows, 4)) if block else (1, rows)
+        self._new_scales = site.allocator(scales_shape, torch.float32)
 
         runs = max(plans.ceil_div(depth, _RUN), 1)
         held = 1 if block else min(plans.ceil_div(runs, _USUAL_THREADS), _MOST_RUNS_HELD)
-        threads = min(plans.round_up(plans.ceil_div(runs, held), site.target.wave_size), _MOST_THREADS)
+        most_threads = min(_MOST_THREADS, site.device.most_threads)
+        threads = min(plans.round_up(plans.ceil_div(runs, held), site.target.wave_size), most_threads)
         kernel = plans.kernel(
             "int8/quantize", element=x.dtype, rotate=rotate, block=block, high_plane=high_plane,
-            threads=_MOST_THREADS, held=held, long=block == 0 and held * threads < runs,
+            threads=most_threads, held=held, long=block == 0 and held * threads < runs,
             whole=x.shape[1] % _RUN == 0 and arguments.is_source(x),
         )  # fmt: skip
         low, high, scales = self.allocate()
@@ -44,9 +45,7 @@ class Quantizer:
 
     def allocate(self) -> tuple[torch.Tensor, Any, torch.Tensor]:
         """The low plane, the high one or None, and the scales as [blocks, rows and some padding]."""
-        low = self._empty(self._shape, dtype=torch.int8)
-        high = self._empty(self._shape, dtype=torch.int8) if self._planes > 1 else None
-        return low, high, self._empty(self._scales_shape, dtype=torch.float32)
+        return self._new_plane(), self._new_plane() if self._has_high_plane else None, self._new_scales()
 
     def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, Any, torch.Tensor]:
         results = self.allocate()
@@ -66,7 +65,7 @@ class Restorer:
         depth: int,
         dtype: torch.dtype,
     ) -> None:
-        self._allocate = functools.partial(dispatch.site_of(values.device).empty, (len(values), depth), dtype=dtype)
+        self._allocate = dispatch.site_of(values.device).allocator((len(values), depth), dtype)
         kernel = plans.kernel("int8/restore", input=values.dtype, output=dtype, rotate=rotate)
         self._launch = kernel.prepare(
             values, scales, self._allocate(), block or max(values.shape[1], 1), grid=len(values)

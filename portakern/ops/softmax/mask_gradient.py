@@ -54,9 +54,11 @@ def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: tuple[int, ...], d
 
     stages = []  # each sums the results of the one before
     if groups > 1:
-        stages.append(_summing(site, (groups, parts // groups, entries), (groups, entries), torch.float32))
+        grouped = site.empty((groups, parts // groups, entries), dtype=torch.float32)
+        stages.append(partial_sums.prepare(site, grouped, (groups, entries), torch.float32))
     if parts > 1:
-        stages.append(_summing(site, (1, groups if groups > 1 else parts, entries), shape, dtype))
+        last = site.empty((1, groups if groups > 1 else parts, entries), dtype=torch.float32)
+        stages.append(partial_sums.prepare(site, last, shape, dtype))
 
     def plan(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
         sums = site.empty(sums_shape, dtype=torch.float32)
@@ -73,22 +75,6 @@ def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: tuple[int, ...], d
 def _groups(parts: int) -> int:
     """One thread sums an entry's parts, so many are first summed in groups."""
     return math.isqrt(parts) if parts > _MOST_PARTS else 1
-
-
-def _summing(
-    site: dispatch.Site, parts_shape: tuple[int, int, int], shape: tuple[int, ...], dtype: torch.dtype
-) -> plans.Plan:
-    rows, _, entries = parts_shape
-    launch = partial_sums.prepare(
-        site.empty(parts_shape, dtype=torch.float32), site.empty((rows, entries), dtype=dtype)
-    )
-
-    def stage(parts: torch.Tensor) -> torch.Tensor:
-        total = site.empty(shape, dtype=dtype)
-        launch(parts, total)
-        return total
-
-    return stage
 
 
 def _by_entry(tensor: torch.Tensor, mask_shape: tuple[int, ...]) -> torch.Tensor:
