@@ -27,9 +27,7 @@ PK_KERNEL(merge_backward, Args, pk::NoShared, 128, 1) {
   };
 
   float top = -pk::infinity();
-  int heaviest = 0;
-  for (int part = 0; part < parts; ++part)
-    if (lse(part) > top) top = lse(part), heaviest = part;
+  for (int part = 0; part < parts; ++part) top = pk::max(top, lse(part));
   const auto unshared = [&](int part) {
     return lse(part) == -pk::infinity() ? 0.0f : pk::exp_of_difference(lse(part), top);
   };
@@ -54,10 +52,12 @@ PK_KERNEL(merge_backward, Args, pk::NoShared, 128, 1) {
   }
   if (lane != 0) return;
 
-  // Measured from the heaviest part's, which the mean would nearly cancel.
-  const float origin = lse_gradient(heaviest);
-  float mean = 0.0f;
-  for (int part = 0; part < parts; ++part) mean = pk::fma(weight(part), lse_gradient(part) -= origin, mean);
+  // A heavy part nearly cancels the mean, so a second round takes out what the weights' rounding left of it.
+  for (int round = 0; round < 2; ++round) {
+    CarefulSum<true> mean = {};
+    for (int part = 0; part < parts; ++part) mean.add(weight(part), lse_gradient(part));
+    for (int part = 0; part < parts; ++part) lse_gradient(part) -= mean.value();
+  }
   for (int part = 0; part < parts; ++part)
-    lse_gradient(part) = weight(part) * (lse_gradient(part) - mean + *args.lse_gradient.at_flat<3>(row));
+    lse_gradient(part) = weight(part) * (lse_gradient(part) + *args.lse_gradient.at_flat<3>(row));
 }
