@@ -45,7 +45,9 @@ def layer(
 
 MODES: dict[str, dict[str, Any]] = {
     "rotated rows": {"rotate": True},
+    "rows": {"activations": "row"},
     "blocks of 128": {"activations": "block"},
+    "blocks of 32": {"activations": "block", "block": 32},
     "15bit": {"activations": "15bit"},
     "all in blocks of 32": {"weight_block": 32, "block": 32},
 }
