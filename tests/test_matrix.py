@@ -185,7 +185,7 @@ def test_a_gpu_gives_hardware_evidence(gpu):
 )
 def test_a_gpu_runs_every_case_under_each_lowering_that_differs(monkeypatch, arch, variants):
     class StandIn:
-        target = targets.find(arch)
+        target, allocator = targets.find(arch), None
 
     twins = [replace(capabilities.describe(arch), device=f"cuda:{index}") for index in (0, 1)]
     monkeypatch.setattr(capabilities, "survey", lambda: capabilities.Survey(twins, {}))

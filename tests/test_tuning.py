@@ -18,7 +18,7 @@ from portakern.cli.bench import run_tuning
 from portakern.ops.int8 import product
 
 CPU, HOPPER = torch.device("cpu"), targets.find("sm_90a")
-M, N, K = 70, 40, 300
+M, N, K = 120, 250, 300
 Tiles = dataclasses.make_dataclass("Tiles", ["rows"], frozen=True)
 
 
