@@ -1,7 +1,7 @@
 // Merges attention over disjoint sets of keys: each part is weighted by its share of the whole softmax.
 // A thread takes one element, so that even one token's heads keep many loads in flight.
 //
-// Parameters: INPUT, OUTPUT; RESIDUALS, if the parts have them.
+// Parameters: INPUT, OUTPUT; RESIDUALS, if the parts have them; AT_ONCE, the parts that are loaded together.
 #include <portakern.h>
 
 #include "attention/online_softmax.h"
@@ -22,15 +22,14 @@ PK_KERNEL(merge_forward, Args, pk::NoShared, 128, 1) {
   const int lanes = 1 << args.log2_lanes, lane = thread & (lanes - 1), parts = args.lses.size[3];
   if (batch >= args.lse.size[0]) return;
 
-  constexpr int at_once = 16;
   PK_ROLLED for (int col = lane; col == 0 || col < args.out.size[3]; col += lanes) {
     float top = -pk::infinity();
     CarefulSum<sizeof(OUTPUT) == 4> total = {}, sum = {};
     const float *lse = args.lses.at(batch, head, token), *residual = args.residuals.at(batch, head, token);
     const INPUT* value = args.outs.at(batch, head, token, 0, col);
-    PK_ROLLED for (int first = 0; first < parts; first += at_once) {
-      float lses[at_once], residuals[at_once], values[at_once], highest = top;
-      PK_UNROLL for (int i = 0; i < at_once; ++i) {
+    PK_ROLLED for (int first = 0; first < parts; first += AT_ONCE) {
+      float lses[AT_ONCE], residuals[AT_ONCE], values[AT_ONCE], highest = top;
+      PK_UNROLL for (int i = 0; i < AT_ONCE; ++i) {
         const bool exists = first + i < parts;
         lses[i] = exists ? *lse : -pk::infinity();
         residuals[i] = exists && RESIDUALS ? *residual : 0.0f;
@@ -40,7 +39,7 @@ PK_KERNEL(merge_forward, Args, pk::NoShared, 128, 1) {
       PK_UNROLL for (float part : lses) highest = pk::max(highest, part);
       const float shrink = top == -pk::infinity() ? 1.0f : pk::exp(top - highest);
       total.scale(shrink), sum.scale(shrink), top = highest;
-      PK_UNROLL for (int i = 0; i < at_once; ++i) {
+      PK_UNROLL for (int i = 0; i < AT_ONCE; ++i) {
         const float weight = RESIDUALS ? pk::exp(lses[i] - top + residuals[i]) : pk::exp_of_difference(lses[i], top);
         const bool has_keys = lses[i] != -pk::infinity();  // a part without may hold anything
         total.add(has_keys ? weight : 0.0f), sum.add(has_keys ? weight : 0.0f, has_keys ? values[i] : 0.0f);

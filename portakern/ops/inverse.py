@@ -43,7 +43,8 @@ def kernel(target: Target, dtypes: Sequence[torch.dtype], chunk: int, **options:
     """For the dtypes of A and X, the inverse. For those of X, its gradient and A's, the backward pass."""
     defines = {"chunk": chunk, "upper": False, "packed": False, "offset": torch.int32} | options
     # A block loads, solves and stores in turn, so it takes several at once to keep the memory busy.
-    resident = 1 if target.bulky_operands else _RESIDENT[chunk]
+    most = 8 if target.asynchronous_products else 7  # with an eighth, Blackwell spills
+    resident = 1 if target.bulky_operands else min(_RESIDENT[chunk], most)
     if len(dtypes) == 2:
         return plans.kernel("chunked_inverse", input=dtypes[0], output=dtypes[1], resident=resident, **defines)
     types = dict(zip(("inverse", "upstream", "output"), dtypes, strict=True))

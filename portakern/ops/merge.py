@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from portakern import arrays, dispatch, settings
+from portakern.kernel import Kernel
 from portakern.launch import Launch
 from portakern.ops import checks, plans, registry
+from portakern.targets import Target
 
 _THREADS = 128
 
@@ -42,13 +44,17 @@ def lse_shape_of(out: torch.Tensor) -> tuple[int, ...]:
     return (*shape[:-3], shape[-2], shape[-3])
 
 
+def kernel(target: Target, parts: torch.dtype, whole: torch.dtype, residuals: bool) -> Kernel:
+    at_once = 8 if target.prefetches_in_registers else 16  # there, more loads' addresses would spill
+    return plans.kernel("merge/forward", input=parts, output=whole, residuals=residuals, at_once=at_once)
+
+
 def prepare(parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
     """Each is an output [B, H, T, D], an lse [B, H, T] and its residual or None. `parts` has a dimension before."""
     out, rows = whole[0], whole[1].numel()
     # A few rows are spread over as many threads as they can use; many rows give each thread several columns.
     lanes = plans.power_of_two_from(out.shape[-1] if rows < 2**12 else out.shape[-1] // 4)
-    kernel = plans.kernel("merge/forward", input=parts[0].dtype, output=out.dtype, residuals=parts[2] is not None)
-    return kernel.prepare(
+    return kernel(dispatch.site_of(out.device).target, parts[0].dtype, out.dtype, parts[2] is not None).prepare(
         *(None if values is None else values.movedim(0, 3) for values in parts), *whole, lanes.bit_length() - 1,
         grid=plans.ceil_div(rows * lanes, _THREADS),
     )  # fmt: skip

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from portakern.kernel import Kernel
-from portakern.ops import cache_append, rope
+from portakern.ops import cache_append, merge, rope
 from portakern.ops.attention import backward, forward
 from portakern.ops.attention.options import Extras, Options
 from portakern.ops.attention.problem import Problem
@@ -30,6 +30,7 @@ def default_kernels(target: Target) -> dict[str, Kernel]:
     return {
         **kernels,
         "paged decode bf16 D=128": forward.Choice(decode, target, _MULTIPROCESSORS).kernel(),
+        "merge of split keys": merge.kernel(target, torch.float32, torch.bfloat16, residuals=True),
         "bf16 rope": rope.kernel(torch.bfloat16, torch.float32, torch.int32, interleaved=False, width=8),
         "bf16 cache append": cache_append.kernel(torch.bfloat16, torch.float32, interleaved=False),
     }
