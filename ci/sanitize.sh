@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs every kernel under compute-sanitizer, on a machine with an NVIDIA GPU.
+# Runs every kernel under compute-sanitizer, on a machine with an NVIDIA GPU. It has not yet been run to its end.
 #
 #   ci/sanitize.sh [memcheck | racecheck]...   # both by default
 #
@@ -23,14 +23,19 @@ python -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || fail "
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 
 # Larger cases would take too long under racecheck. The ops' own calls have no guards to hide a stray read.
-files=(tests/test_suite.py tests/test_wrong_indices.py tests/test_torch_ops.py)
-chosen="(test_hardware and quick and (auto- or mma- or no_async-)) or (cuda and (wrong_indices or meta_results))"
+files=(tests/test_suite.py tests/test_properties.py tests/test_wrong_indices.py tests/test_torch_ops.py)
+chosen="(test_hardware and quick and not amd_schedule)"
+chosen+=" or (cuda and (test_properties or wrong_indices or meta_results))"
 
 failures=0
-for tool in "$@"; do
+sanitized() {
   # The drivers try some calls that may fail, such as one on a thread with no context yet. torch's names are mangled.
   compute-sanitizer --tool "$tool" --report-api-errors no --kernel-name-exclude kns=_Z --target-processes all \
-    --error-exitcode 1 pytest --quiet --numprocesses auto --dist worksteal -k "$chosen" "${files[@]}" ||
-    failures=$((failures + 1))
+    --error-exitcode 1 "$@" || failures=$((failures + 1))
+}
+
+for tool in "$@"; do
+  sanitized pytest --quiet --numprocesses auto --dist worksteal -k "$chosen" "${files[@]}"
+  sanitized python -m portakern probe --verify
 done
 [ "$failures" -eq 0 ] || fail "$failures runs failed."
