@@ -78,6 +78,15 @@ def same_mask_for_all_keys(trial: Trial) -> None:
     trial.compare_gradients(attention, *inputs, wrt=["mask"], mask=mask, return_lse=True)
 
 
+def same_key_for_all_tokens(trial: Trial) -> None:
+    """A query then moves the lse and a sink's weight, and no other."""
+    q, k, v = dense(trial, FP16, Tq=40, Tk=2, D=64)
+    inputs = (q, k[:, :1].expand_as(k), v)
+    _require_zero("a query beside equal keys", trial.compare_gradients(attention, *inputs)[0])
+    trial.compare_gradients(attention, *inputs, return_lse=True)
+    trial.compare_gradients(attention, *inputs, sinks=trial.normal(q.shape[2], dtype=FP32))
+
+
 def fused_projection(trial: Trial) -> None:
     """Slices of one tensor, and a gradient that is an expanded scalar."""
     fused = trial.normal(2, 40, 3, 1, 128, dtype=BF16).requires_grad_()
@@ -185,6 +194,7 @@ CASES.add(lone_keys, Scale.FULL, Tq=40, Tk=1)
 CASES.add(lone_keys, Scale.FULL, Tq=1, Tk=40, causal="top_left")
 CASES.add(lone_keys, Scale.FULL, Tq=1, Tk=40, window=(0, None))
 CASES.add(same_mask_for_all_keys, Scale.FULL)
+CASES.add(same_key_for_all_tokens, Scale.FULL)
 CASES.add(lone_keys, Scale.FULL, Tq=140, window=(0, 0))
 CASES.add(lone_keys, Scale.FULL, packed=(70, 1, 9), window=(0, 0))
 CASES.add(gradients, Scale.FULL, dtype=FP32, D=256, Tq=70, causal=True)

@@ -138,8 +138,9 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
     passes = [(True, False), (False, True)] if repeatable else [(True, True)]
     mains = [_Pass(site, problem, kernels, sources, buffers, *aims) for aims in passes]
     finish = kernels.finish().prepare(
-        buffers.query_sums, by_head(buffers.q_gradient), *sequences, problem.scale, grid=(blocks, slices)
-    )
+        buffers.query_sums, by_head(buffers.q_gradient), *sequences,
+        0.0 if _queries_only_shift(saved, extras) else problem.scale, grid=(blocks, slices),
+    )  # fmt: skip
 
     sum_keys, sum_values = (_summing(site, gradient, kernels.parts) for gradient in buffers[1:3])
 
@@ -161,6 +162,11 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
         return [dq, sum_keys(dk), sum_values(dv), mask, None if sinks is None else sinks.sum((0, 2))]
 
     return plan
+
+
+def _queries_only_shift(saved: Saved, extras: Extras) -> bool:
+    """Whether one key is expanded over all tokens, so that a query moves no weight, and nothing else counts."""
+    return by_head(saved.k).stride(2) == 0 and extras.sinks is None and saved.lse_gradient is None
 
 
 def _mask_only_shifts(extras: Extras) -> bool:
