@@ -5,6 +5,7 @@
 #include <portakern.h>
 
 #include "rotation.h"
+#include "short_run.h"
 
 struct Args {
   pk::Tensor<const ELEMENT, 4> x;           // [B, T, H, D]
@@ -13,20 +14,6 @@ struct Args {
   pk::Tensor<ELEMENT, 4> y;
   float direction;  // -1 rotates back, which is the gradient
 };
-
-template <class T> PK_DEVICE void load_run(float* to, const T* from) {
-  if constexpr (WIDTH == 1) {
-    *to = float(*from);
-  } else {
-    const auto run = pk::load_vector<WIDTH>(from);
-    PK_UNROLL for (int i = 0; i < WIDTH; ++i) to[i] = run.as_float(i);
-  }
-}
-
-template <class T> PK_DEVICE void store_run(T* to, const float* from) {
-  if constexpr (WIDTH == 1) *to = T(*from);
-  else pk::store_vector(to, pk::Vector<T, WIDTH>::of([&](int i) { return from[i]; }));
-}
 
 PK_KERNEL(rope, Args, pk::NoShared, 256, 1) {
   const pk::uint32 tokens = args.x.size[1], size = args.x.size[3], pairs = args.cos.size[1];
@@ -39,17 +26,17 @@ PK_KERNEL(rope, Args, pk::NoShared, 256, 1) {
     const pk::uint32 head = item / per_head, pair = item % per_head * WIDTH;
     const auto [rotates, first, second] = Runs<WIDTH>(pair, pairs);
     float values[2 * WIDTH] = {}, cos[WIDTH], sin[WIDTH];
-    load_run(values, args.x.at(batch, token, head, first));
-    if (second < size) load_run(values + WIDTH, args.x.at(batch, token, head, second));
+    load_run<WIDTH>(values, args.x.at(batch, token, head, first));
+    if (second < size) load_run<WIDTH>(values + WIDTH, args.x.at(batch, token, head, second));
 
     if (!is_known) {
       PK_UNROLL for (float& value : values) value = pk::not_a_number();
     } else if (rotates) {
-      load_run(cos, args.cos.at(position, pair));
-      load_run(sin, args.sin.at(position, pair));
+      load_run<WIDTH>(cos, args.cos.at(position, pair));
+      load_run<WIDTH>(sin, args.sin.at(position, pair));
       PK_UNROLL for (int i = 0; i < WIDTH; ++i) Runs<WIDTH>::rotate(values, i, cos[i], sin[i] * args.direction);
     }
-    store_run(args.y.at(batch, token, head, first), values);
-    if (second < size) store_run(args.y.at(batch, token, head, second), values + WIDTH);
+    store_run<WIDTH>(args.y.at(batch, token, head, first), values);
+    if (second < size) store_run<WIDTH>(args.y.at(batch, token, head, second), values + WIDTH);
   }
 }
