@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,12 +13,37 @@ BLOCKS = (32, 128)
 ROTATION = 128
 
 _RUN = 16  # of one thread
+_GROUP = ROTATION // _RUN  # of lanes, which exchange values
 _USUAL_THREADS, _MOST_THREADS, _MOST_RUNS_HELD = 256, 1024, 2
+_NARROW_RUNS = 64  # rows with fewer share a block
 _RESIDENT_THREADS = 1024  # about, on a multiprocessor
 
 
 def padded_depth(depth: int, rotate: bool) -> int:
     return plans.round_up(depth, ROTATION if rotate else _RUN)
+
+
+class _Share(NamedTuple):
+    """What a block takes."""
+
+    rows: int
+    row_threads: int
+    held: int  # runs, by each thread
+    most_threads: int
+
+
+def _wide_share(site: dispatch.Site, runs: int, block: int) -> _Share:
+    held = 1 if block else min(plans.ceil_div(runs, _USUAL_THREADS), _MOST_RUNS_HELD)
+    most = min(_MOST_THREADS, site.device.most_threads)
+    return _Share(1, min(plans.round_up(plans.ceil_div(runs, held), site.target.wave_size), most), held, most)
+
+
+def _narrow_share(site: dispatch.Site, runs: int) -> _Share | None:
+    """With a block to each row, starting the blocks would take longer than the work, and waves would be half idle."""
+    threads = plans.round_up(runs, _GROUP)
+    rows = site.target.wave_size // _GROUP * max(4 * _GROUP // threads, 1)  # whole waves, and at least three
+    applies = runs < _NARROW_RUNS and rows * threads <= site.device.most_threads
+    return _Share(rows, threads, 1, rows * threads) if applies else None
 
 
 class Quantizer:
@@ -33,17 +58,19 @@ class Quantizer:
         self._new_scales = site.allocator(scales_shape, torch.float32)
 
         runs = max(plans.ceil_div(depth, _RUN), 1)
-        held = 1 if block else min(plans.ceil_div(runs, _USUAL_THREADS), _MOST_RUNS_HELD)
-        most_threads = min(_MOST_THREADS, site.device.most_threads)
-        threads = min(plans.round_up(plans.ceil_div(runs, held), site.target.wave_size), most_threads)
+        share = _narrow_share(site, runs) or _wide_share(site, runs, block)
         kernel = plans.kernel(
             "int8/quantize", element=x.dtype, rotate=rotate, block=block, high_plane=high_plane,
-            threads=most_threads, held=held, long=block == 0 and held * threads < runs,
+            threads=share.most_threads, row_threads=share.row_threads if share.rows > 1 else 0, held=share.held,
+            long=block == 0 and share.held * share.row_threads < runs,
             whole=x.shape[1] % _RUN == 0 and arguments.is_source(x),
         )  # fmt: skip
         low, high, scales = self.allocate()
-        ahead = site.device.multiprocessors * max(_RESIDENT_THREADS // threads, 1)
-        self._launch = kernel.prepare(x, low, high, scales.T[:rows], ahead, grid=rows, block=threads, leaves_room=True)
+        ahead = site.device.multiprocessors * max(_RESIDENT_THREADS // share.row_threads, 1)
+        self._launch = kernel.prepare(
+            x, low, high, scales.T[:rows], ahead, grid=plans.ceil_div(rows, share.rows),
+            block=share.rows * share.row_threads, leaves_room=True,
+        )  # fmt: skip
 
     def allocate(self) -> tuple[torch.Tensor, Any, torch.Tensor]:
         """The low plane, the high one or None, and the scales as [blocks, rows and some padding]."""
