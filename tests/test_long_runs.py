@@ -36,6 +36,7 @@ def holdings(device):
         found.clear()
     gpu._allocator.cache_clear()
     gc.collect()
+    torch.cuda.empty_cache()  # each segment that torch keeps for later has host memory and mappings too
     held = {
         "Python blocks": sys.getallocatedblocks(),
         "open files": len(os.listdir("/proc/self/fd")),
@@ -46,7 +47,6 @@ def holdings(device):
         figures = describe_heap()
         held["heap bytes"] = figures.in_use + figures.mapped
     if device.type == "cuda":
-        torch.cuda.empty_cache()
         held["device bytes"] = torch.cuda.memory_allocated(device)
     return held
 
