@@ -46,6 +46,7 @@ def test_rows_are_checked_timed_and_drawn(tmp_path):
 @pytest.mark.parametrize(
     ("set_up", "sizes"),
     [
+        (bench.attention.merge, (3, 9, 2, 64)),
         (bench.softmax.backward, (8, 301)),
         (bench.softmax.loss, (8, 301)),
         (bench.softmax.along_the_middle, (4, 9, 10)),

@@ -14,7 +14,7 @@ from portakern.cache import Binary
 from portakern.cli import app
 from portakern.compilers import hip_clang, hiprtc, nvrtc, rocwmma
 from portakern.inspection import amd, nvidia
-from portakern.ops import plans
+from portakern.ops import merge, plans
 
 # One target of each family, and how its matrix instructions begin.
 FAMILIES = {
@@ -97,9 +97,10 @@ def test_memcpy_async_is_what_the_probe_says(name, instruction):
 @pytest.mark.parametrize(("name", "is_early"), [("sm_89", False), ("sm_90a", True), ("sm_120", True)])
 def test_a_kernel_that_launches_early_waits_before_it_loads(name, is_early):
     target = require_inspection(name)
-    image = fragment_matmul().build(target).image
-    order = [word for word in nvidia.instructions(image) if word.startswith(("ACQBULK", "LDG", "LD."))]
-    assert manifest.read(image).launches_early == (order[0] == "ACQBULK") == is_early
+    for kernel in (fragment_matmul(), merge.kernel_for_splits(torch.bfloat16)):  # the second waits itself
+        image = kernel.build(target).image
+        order = [word for word in nvidia.instructions(image) if word.startswith(("ACQBULK", "LDG", "LD."))]
+        assert manifest.read(image).launches_early == (order[0] == "ACQBULK") == is_early
     plain = pk.Kernel('extern "C" __global__ void plain(float* x) { *x += 1; }', "plain")
     assert not manifest.read(plain.build(target).image).launches_early
 

@@ -81,6 +81,9 @@ namespace detail {
 template <class Args> PK_DEVICE auto give_hints(const Args& args, int) -> decltype(args.pk_hints()) { args.pk_hints(); }
 template <class Args> PK_DEVICE void give_hints(const Args&, long) {}
 
+template <class Args, class = void> constexpr bool waits_itself = false;
+template <class Args> constexpr bool waits_itself<Args, decltype(void(Args::pk_waits_itself))> = Args::pk_waits_itself;
+
 template <class Args, class = void> constexpr bool leaves_wait_to_pipeline = false;
 #if defined(PK_COPY_TMA)  // no other pipeline has work to do before it
 template <class Args>
@@ -91,7 +94,7 @@ template <class Args> PK_DEVICE void begin_kernel(const Args& args) {
   if constexpr (PK_LAUNCHES_EARLY) {
     isa::launch_next_kernel();
     give_hints(args, 0);
-    if (!leaves_wait_to_pipeline<Args>) isa::await_earlier_kernels();
+    if (!waits_itself<Args> && !leaves_wait_to_pipeline<Args>) isa::await_earlier_kernels();
   }
 }
 

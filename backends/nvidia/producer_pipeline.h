@@ -55,7 +55,8 @@ template <class TeamType, class... Rings> class Pipeline {
   using Cursors = Tuple<detail::Cursor<Rings::stages>...>;
   using Round = detail::Cursor<2>;
   // Registers move between whole warpgroups, and a single group can have all it may address anyway.
-  static constexpr bool moves_registers = TeamType::waves % 4 == 0 && TeamType::waves > 4 && !detail::is_light<TeamType>;
+  static constexpr bool moves_registers =
+      TeamType::waves % 4 == 0 && TeamType::waves > 4 && !detail::is_light<TeamType>;
   static constexpr int producer_registers = TeamType::waves == 8 ? 24 : 32;
 
  public:

@@ -1,11 +1,12 @@
 // The gradient of a merge. With w a part's weight and a = d out . its out:
 //   d its out = w d out,   d its lse = w (d lse + a - the weighted mean of a).
-// A wave takes one row.
 //
-// Parameters: ELEMENT.
+// Parameters: ELEMENT; LOG2_LANES, of the lanes that share a row, at most a wave; WIDTH, as in forward.cpp.
 #include <portakern.h>
 
 #include "careful_sum.h"
+#include "merge/place.h"
+#include "short_run.h"
 
 struct Args {
   pk::Tensor<const ELEMENT, 5> outs;  // [B, H, T, parts, D]
@@ -14,50 +15,48 @@ struct Args {
   pk::Tensor<const float, 3> lse_gradient;
   pk::Tensor<ELEMENT, 5> outs_gradient;
   pk::Tensor<float, 4> lses_gradient;
-  pk::int64 rows;
 };
 
 PK_KERNEL(merge_backward, Args, pk::NoShared, 128, 1) {
-  const pk::int64 row = (pk::int64(pk::block_index()) * pk::block_size() + pk::thread_index()) / pk::wave_size;
-  if (row >= args.rows) return;
-  const int parts = args.lses.size[3], lane = pk::lane_index();
-  const auto lse = [&](int part) { return args.lses.at_flat<3>(row)[part * args.lses.stride[3]]; };
-  const auto lse_gradient = [&](int part) -> float& {
-    return args.lses_gradient.at_flat<3>(row)[part * args.lses_gradient.stride[3]];
-  };
+  constexpr int lanes = 1 << LOG2_LANES;
+  const Place place = Place::among(args.lse_gradient, LOG2_LANES);
+  const int parts = args.lses.size[3], cols = place.is_spare ? 0 : args.outs.size[4];
+  const bool leads = place.lane == 0 && !place.is_spare;
+  const auto lse = [&](int part) { return *place.in(args.lses, part); };
+  const auto lse_gradient = [&](int part) -> float& { return *place.in(args.lses_gradient, part); };
 
   float top = -pk::infinity();
-  for (int part = 0; part < parts; ++part) top = pk::max(top, lse(part));
+  PK_ROLLED for (int part = 0; part < parts; ++part) top = pk::max(top, lse(part));
   const auto unshared = [&](int part) {
     return lse(part) == -pk::infinity() ? 0.0f : pk::exp_of_difference(lse(part), top);
   };
   CarefulSum<true> shares = {};
-  for (int part = lane; part < parts; part += pk::wave_size) shares.add(unshared(part));
-  const float total = shares.over_lanes(pk::wave_size);
+  PK_ROLLED for (int part = place.lane; part < parts; part += lanes) shares.add(unshared(part));
+  const float total = shares.over_lanes(lanes);
   const auto weight = [&](int part) { return total == 0.0f ? 0.0f : unshared(part) / total; };
 
-  const ELEMENT* gradient = args.out_gradient.at_flat<3>(row);
-  for (int part = 0; part < parts; ++part) {
-    const ELEMENT* out = args.outs.at_flat<3>(row) + part * args.outs.stride[3];
-    ELEMENT* to = args.outs_gradient.at_flat<3>(row) + part * args.outs_gradient.stride[3];
+  PK_ROLLED for (int part = 0; part < parts; ++part) {
     const float w = weight(part);
     CarefulSum<sizeof(ELEMENT) == 4> dot = {};
-    for (int col = lane; col < args.outs.size[4]; col += pk::wave_size) {
-      const float g = float(gradient[col * args.out_gradient.stride[3]]);
-      to[col] = ELEMENT(w * g);
-      if (w != 0.0f) dot.add(g, float(out[col * args.outs.stride[4]]));
+    PK_ROLLED for (int col = place.lane * WIDTH; col < cols; col += lanes * WIDTH) {
+      float gradient[WIDTH], out[WIDTH];
+      load_run<WIDTH>(gradient, place.in(args.out_gradient, col));
+      load_run<WIDTH>(out, place.in(args.outs, part, col));
+      if (w != 0.0f) PK_UNROLL for (int i = 0; i < WIDTH; ++i) dot.add(gradient[i], out[i]);
+      PK_UNROLL for (float& x : gradient) x *= w;
+      store_run<WIDTH>(place.in(args.outs_gradient, part, col), gradient);
     }
-    const float agreement = dot.over_lanes(pk::wave_size);
-    if (lane == 0) lse_gradient(part) = agreement;
+    const float agreement = dot.over_lanes(lanes);
+    if (leads) lse_gradient(part) = agreement;
   }
-  if (lane != 0) return;
+  if (!leads) return;
 
   // A heavy part nearly cancels the mean, so a second round takes out what the weights' rounding left of it.
-  for (int round = 0; round < 2; ++round) {
+  PK_ROLLED for (int round = 0; round < 2; ++round) {
     CarefulSum<true> mean = {};
-    for (int part = 0; part < parts; ++part) mean.add(weight(part), lse_gradient(part));
-    for (int part = 0; part < parts; ++part) lse_gradient(part) -= mean.value();
+    PK_ROLLED for (int part = 0; part < parts; ++part) mean.add(weight(part), lse_gradient(part));
+    PK_ROLLED for (int part = 0; part < parts; ++part) lse_gradient(part) -= mean.value();
   }
-  for (int part = 0; part < parts; ++part)
-    lse_gradient(part) = weight(part) * (lse_gradient(part) + *args.lse_gradient.at_flat<3>(row));
+  PK_ROLLED for (int part = 0; part < parts; ++part)
+    lse_gradient(part) = weight(part) * (lse_gradient(part) + *place.in(args.lse_gradient));
 }

@@ -1,53 +1,68 @@
 // Merges attention over disjoint sets of keys: each part is weighted by its share of the whole softmax.
-// A thread takes one element, so that even one token's heads keep many loads in flight.
+// A thread works out one part's weight, and has the others' from its neighbours.
 //
-// Parameters: INPUT, OUTPUT; RESIDUALS, if the parts have them; AT_ONCE, the parts that are loaded together.
+// Parameters: INPUT, OUTPUT; RESIDUALS, if the parts have them; AT_ONCE, the parts that are loaded together;
+// WIDTH, the neighbouring elements that a thread takes.
 #include <portakern.h>
 
 #include "careful_sum.h"
+#include "merge/place.h"
 #include "normaliser.h"
+#include "short_run.h"
 
 struct Args {
-  pk::Tensor<const INPUT, 5> outs;             // [B, H, T, parts, D]
+  pk::Tensor<const INPUT, 5> outs;             // [B, H, T, parts, D], with at least one part
   pk::Tensor<const float, 4> lses, residuals;  // [B, H, T, parts], and what rounding took from each
   pk::Tensor<OUTPUT, 4> out;
   pk::Tensor<float, 3> lse, residual;
-  int log2_lanes;  // of the lanes that share a row
+  int log2_lanes;  // of the lanes that share a row, which are at least AT_ONCE
+
+  static constexpr bool pk_waits_itself = true;
 };
 
-PK_KERNEL(merge_forward, Args, pk::NoShared, 128, 1) {
-  const pk::int64 thread = pk::int64(pk::block_index()) * pk::block_size() + pk::thread_index();
-  const pk::uint32 row = thread >> args.log2_lanes, heads = args.lse.size[1], tokens = args.lse.size[2];
-  const int head = row % heads, token = row / heads % tokens, batch = row / heads / tokens;
-  const int lanes = 1 << args.log2_lanes, lane = thread & (lanes - 1), parts = args.lses.size[3];
-  if (batch >= args.lse.size[0]) return;
+using Sum = CarefulSum<sizeof(OUTPUT) == 4>;
+constexpr float no_keys = -1.0f;  // in place of a weight: such a part may hold anything
 
-  PK_ROLLED for (int col = lane; col == 0 || col < args.out.size[3]; col += lanes) {
+PK_KERNEL(merge_forward, Args, pk::NoShared, 128, 1) {
+  const Place place = Place::among(args.lse, args.log2_lanes);
+  const int parts = args.lses.size[3], cols = args.out.size[3], my_part = place.lane % AT_ONCE;
+
+  PK_ROLLED for (int first_col = 0; first_col < pk::max(cols, 1); first_col += WIDTH << args.log2_lanes) {
+    const int col = first_col + place.lane * WIDTH;
+    const INPUT* value = place.in(args.outs, 0, col);
+    const float *my_lse = place.in(args.lses, my_part), *my_residual = place.in(args.residuals, my_part);
     float top = -pk::infinity();
-    CarefulSum<sizeof(OUTPUT) == 4> total = {}, sum = {};
-    const float *lse = args.lses.at(batch, head, token), *residual = args.residuals.at(batch, head, token);
-    const INPUT* value = args.outs.at(batch, head, token, 0, col);
+    Sum total = {}, sums[WIDTH] = {};
+
     PK_ROLLED for (int first = 0; first < parts; first += AT_ONCE) {
-      float lses[AT_ONCE], residuals[AT_ONCE], values[AT_ONCE], highest = top;
-      PK_UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-        const bool exists = first + i < parts;
-        lses[i] = exists ? *lse : -pk::infinity();
-        residuals[i] = exists && RESIDUALS ? *residual : 0.0f;
-        values[i] = exists && col < args.out.size[3] ? float(*value) : 0.0f;
-        lse += args.lses.stride[3], residual += args.residuals.stride[3], value += args.outs.stride[3];
-      }
-      PK_UNROLL for (float part : lses) highest = pk::max(highest, part);
+      pk::await_earlier_kernels();  // in here, or the compiler would wait first and work out the addresses after
+      const bool has_part = first + my_part < parts;
+      const float lse = has_part ? *my_lse : -pk::infinity(), residual = has_part && RESIDUALS ? *my_residual : 0.0f;
+      my_lse += AT_ONCE * args.lses.stride[3], my_residual += AT_ONCE * args.residuals.stride[3];
+      float values[AT_ONCE][WIDTH] = {};
+      PK_UNROLL for (int n = 0; n < AT_ONCE; ++n, value += args.outs.stride[3])
+        if (col < cols && n < parts - first) load_run<WIDTH>(values[n], value);
+
+      const float highest = pk::max(top, pk::wave_reduce(lse, pk::Max{}, AT_ONCE));
       const float shrink = top == -pk::infinity() ? 1.0f : pk::exp(top - highest);
-      total.scale(shrink), sum.scale(shrink), top = highest;
-      PK_UNROLL for (int i = 0; i < AT_ONCE; ++i) {
-        const float weight = RESIDUALS ? pk::exp(lses[i] - top + residuals[i]) : pk::exp_of_difference(lses[i], top);
-        const bool has_keys = lses[i] != -pk::infinity();  // a part without may hold anything
-        total.add(has_keys ? weight : 0.0f), sum.add(has_keys ? weight : 0.0f, has_keys ? values[i] : 0.0f);
+      top = highest, total.scale(shrink);
+      PK_UNROLL for (Sum& sum : sums) sum.scale(shrink);
+
+      const float share = RESIDUALS ? pk::exp(lse - top + residual) : pk::exp_of_difference(lse, top);
+      const float my_weight = lse == -pk::infinity() ? no_keys : share;
+      if (my_weight != no_keys) total.add(my_weight);
+      PK_UNROLL for (int n = 0; n < AT_ONCE; ++n) {
+        const float weight = pk::shuffle(my_weight, pk::lane_index() - my_part + n);
+        if (weight != no_keys) PK_UNROLL for (int i = 0; i < WIDTH; ++i) sums[i].add(weight, values[n][i]);
       }
     }
-    const Normaliser end = Normaliser::of(top, total.value());
-    if (col == 0) *args.lse.at(batch, head, token) = end.lse;
-    if (col == 0 && args.residual.data) *args.residual.at(batch, head, token) = end.residual;
-    if (col < args.out.size[3]) *args.out.at(batch, head, token, col) = OUTPUT(sum.value() * end.share);
+
+    const Normaliser end = Normaliser::of(top, total.over_lanes(AT_ONCE));
+    if (place.is_spare) continue;
+    float merged[WIDTH];
+    PK_UNROLL for (int i = 0; i < WIDTH; ++i) merged[i] = sums[i].value() * end.share;
+    if (col < cols) store_run<WIDTH>(place.in(args.out, col), merged);
+    if (col == 0) *place.in(args.lse) = end.lse;
+    if (col == 0 && args.residual.data) *place.in(args.residual) = end.residual;
   }
 }

@@ -27,6 +27,13 @@ namespace pk {
 
 struct NoShared {};
 
+// For a kernel whose Args say that it waits itself. Every thread calls this before it touches a tensor.
+PK_DEVICE void await_earlier_kernels() {
+#if PK_LAUNCHES_EARLY
+  isa::await_earlier_kernels();
+#endif
+}
+
 namespace detail {
 
 template <class Shared> constexpr int bytes_of = is_same<Shared, NoShared> ? 0 : sizeof(Shared);

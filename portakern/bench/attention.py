@@ -13,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from portakern import reference, settings
-from portakern.bench.measure import Call, Contest, Row, on_the_host
+from portakern.bench.measure import Call, Contest, Row, copy_of, on_the_host, sample
 from portakern.ops.attention import attention
+from portakern.ops.merge import merge_attention
 from portakern.suite.accuracy import error_share
 from portakern.suite.attention_gradients import reference_results
 
@@ -126,6 +127,25 @@ def packed(device: torch.device, lengths: tuple[int, ...] = MIXED_LENGTHS, H: in
     )
 
 
+def merge(device: torch.device, parts: int, T: int, H: int = 32, D: int = 128) -> Contest:
+    outs: Any = torch.randn(parts, T, H, D, dtype=BF16, device=device)
+    lses: Any = torch.randn(parts, H, T, device=device)
+
+    def error(out: torch.Tensor) -> float:
+        some = sample(T, device)
+        own = outs[:, some], lses[..., some]
+        truth = reference.merge_attention(*(x.double() for x in own))[0]
+        return error_share(out[some], truth, reference.merge_attention(*own)[0])
+
+    return Contest(
+        lambda: merge_attention(outs, lses)[0],
+        {"copy": copy_of(outs)},
+        error,
+        moved_bytes=outs.nbytes + outs[0].nbytes,
+        peer_work={"copy": 2 * parts / (parts + 1)},
+    )
+
+
 def host_time(device: torch.device) -> Contest:
     inputs = _inputs(device, 1, 2, 2, 16, 16, 64)
     q, k, v = (x.transpose(1, 2) for x in inputs)
@@ -162,6 +182,10 @@ ROWS = [
     ),
     Row("attention in a window", "1024 of T16384", functools.partial(windowed, T=16384, window=1024)),
     Row("packed attention", "16 sequences of 15 to 8000", packed),
+    *(
+        Row("merge_attention", f"{parts} parts of T8192 H32 D128", functools.partial(merge, parts=parts, T=8192))
+        for parts in (2, 8)
+    ),
     *_rows("attention forward, mma lowering", held_back, config={"lowering": "mma"}),
     *_rows(
         "attention forward, no async copies, 64 KiB", held_back, config={"async_copy": False, "shared_limit": 65536}

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch, settings
+from portakern import arguments, arrays, dispatch, settings
 from portakern.kernel import Kernel
 from portakern.launch import Launch
 from portakern.ops import checks, plans, registry
-from portakern.targets import Target
 
 _THREADS = 128
 
@@ -44,19 +43,42 @@ def lse_shape_of(out: torch.Tensor) -> tuple[int, ...]:
     return (*shape[:-3], shape[-2], shape[-3])
 
 
-def kernel(target: Target, parts: torch.dtype, whole: torch.dtype, residuals: bool) -> Kernel:
-    at_once = 8 if target.prefetches_in_registers else 16  # there, more loads' addresses would spill
-    return plans.kernel("merge/forward", input=parts, output=whole, residuals=residuals, at_once=at_once)
+def kernel_for_splits(dtype: torch.dtype) -> Kernel:
+    """Split keys give few rows and many parts. With one element to a thread, even one token keeps loads in flight."""
+    return plans.kernel("merge/forward", input=torch.float32, output=dtype, residuals=True, at_once=16, width=1)
 
 
-def prepare(parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
+def prepare(kernel: Kernel, parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
     """Each is an output [B, H, T, D], an lse [B, H, T] and its residual or None. `parts` has a dimension before."""
-    out, rows = whole[0], whole[1].numel()
-    # A few rows are spread over as many threads as they can use; many rows give each thread several columns.
-    lanes = plans.power_of_two_from(out.shape[-1] if rows < 2**12 else out.shape[-1] // 4)
-    return kernel(dispatch.site_of(out.device).target, parts[0].dtype, out.dtype, parts[2] is not None).prepare(
+    rows, runs = whole[1].numel(), whole[0].shape[-1] // kernel.defines["WIDTH"]
+    # A few rows are spread over as many threads as they can use; many rows give each thread two runs.
+    lanes = max(plans.power_of_two_from(runs if rows < 2**12 else runs // 2), kernel.defines["AT_ONCE"])
+    return kernel.prepare(
         *(None if values is None else values.movedim(0, 3) for values in parts), *whole, lanes.bit_length() - 1,
         grid=plans.ceil_div(rows * lanes, _THREADS),
+    )  # fmt: skip
+
+
+def _width(*tensors: torch.Tensor) -> int:
+    return arguments.VECTOR_BYTES // tensors[0].itemsize if all(map(arguments.is_source, tensors)) else 1
+
+
+def _prepare_forward(parts: Sequence[torch.Tensor], whole: Sequence[torch.Tensor]) -> Launch:
+    kernel = plans.kernel(
+        "merge/forward", input=parts[0].dtype, output=whole[0].dtype, residuals=False,
+        at_once=2 if len(parts[0]) <= 2 else 4, width=_width(parts[0], whole[0]),
+    )  # fmt: skip
+    return prepare(kernel, [*parts, None], [*whole, None])
+
+
+def _prepare_backward(
+    parts: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]
+) -> Launch:
+    outs, width = parts[0], _width(parts[0], upstream[0], gradients[0])
+    lanes = min(plans.power_of_two_from(outs.shape[-1] // (2 * width)), dispatch.site_of(outs.device).target.wave_size)
+    return plans.kernel("merge/backward", element=outs.dtype, log2_lanes=lanes.bit_length() - 1, width=width).prepare(
+        *(x.movedim(0, 3) for x in parts), *upstream, *(x.movedim(0, 3) for x in gradients),
+        grid=plans.ceil_div(upstream[1].numel() * lanes, _THREADS),
     )  # fmt: skip
 
 
@@ -98,13 +120,9 @@ def _plan(outs: torch.Tensor, lses: torch.Tensor, *gradients: torch.Tensor) -> p
 
     parts, written = _rows(outs, lses, packed), _rows(*allocate(), packed)
     if gradients:
-        rows = math.prod(lses.shape[1:])
-        launch = plans.kernel("merge/backward", element=dtype).prepare(
-            *(x.movedim(0, 3) for x in parts), *_rows(gradients[0], gradients[1], packed),
-            *(x.movedim(0, 3) for x in written), rows, grid=plans.ceil_div(rows * site.target.wave_size, _THREADS),
-        )  # fmt: skip
+        launch = _prepare_backward(parts, _rows(gradients[0], gradients[1], packed), written)
     else:
-        launch = prepare([*parts, None], [*written, None])
+        launch = _prepare_forward(parts, written)
 
     def plan(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         results = allocate()

@@ -35,8 +35,8 @@ def bad_position(trial: Trial) -> None:
     require_equal(rope(x, **tables, positions=trial.tensor([[0, -1, 2**32 + 2, 3]], torch.int64)), expected)
 
 
-def merging(trial: Trial, dtype: torch.dtype, parts: int, rows: tuple[int, ...]) -> None:
-    outs = [trial.normal(*rows, 3, 40, dtype=dtype) for _ in range(parts)]
+def merging(trial: Trial, dtype: torch.dtype, parts: int, rows: tuple[int, ...], D: int = 40) -> None:
+    outs = [trial.normal(*rows, 3, D, dtype=dtype) for _ in range(parts)]
     lses = [trial.normal(*rows[:-1], 3, rows[-1], dtype=FP32, scale=3) for _ in range(parts)]
     lses[0][..., 0], outs[0][..., 0, :, :] = -torch.inf, torch.nan
     for lse in lses:
@@ -71,4 +71,6 @@ CASES.add(rotation, Scale.FULL, dtype=BF16, D=72, R=48)
 CASES.add(bad_position)
 CASES.add(merging, dtype=BF16, parts=2, rows=(2, 7))
 CASES.add(merging, dtype=FP32, parts=19, rows=(5,))
+CASES.add(merging, Scale.FULL, dtype=FP16, parts=3, rows=(5,), D=301)
+CASES.add(merging, Scale.FULL, dtype=BF16, parts=5, rows=(1400,), D=64)
 CASES.add(merged_halves)

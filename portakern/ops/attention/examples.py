@@ -30,7 +30,7 @@ def default_kernels(target: Target) -> dict[str, Kernel]:
     return {
         **kernels,
         "paged decode bf16 D=128": forward.Choice(decode, target, _MULTIPROCESSORS).kernel(),
-        "merge of split keys": merge.kernel(target, torch.float32, torch.bfloat16, residuals=True),
+        "merge of split keys": merge.kernel_for_splits(torch.bfloat16),
         "bf16 rope": rope.kernel(torch.bfloat16, torch.float32, torch.int32, interleaved=False, width=8),
         "bf16 cache append": cache_append.kernel(torch.bfloat16, torch.float32, interleaved=False),
     }

@@ -104,7 +104,10 @@ def _plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, opt
     out, *statistics = results()
     final = [by_head(out), *(None if values is None else values.view(rows) for values in statistics)]
     written = partial_results() if splits > 1 else final
-    merge_splits = merge.prepare([_by_part(x, splits) for x in written], final) if splits > 1 else None
+    merge_splits = None
+    if splits > 1:
+        parts = [_by_part(x, splits) for x in written]
+        merge_splits = merge.prepare(merge.kernel_for_splits(dtype), parts, final)
 
     lists = MaskLists(site, problem, tiles.queries, tiles.keys) if choice.lists_mask else None
     sources = plans.Sources(by_head, q, k, v)
