@@ -122,3 +122,12 @@ def test_a_simulator_that_does_not_start_is_a_missing_toolchain(hip, tmp_path):
         pytest.raises(pk.ToolchainError, match="no LLVM here"),
     ):
         still_works()
+
+
+@pytest.mark.parametrize("library", ["llvm-22/lib/libLLVM.so.22.1", "x86_64-linux-gnu/libLLVM-22.so"])
+def test_llvms_library_is_found_under_its_prefix_or_where_debian_keeps_it(library, tmp_path):
+    for name in (library, "x86_64-linux-gnu/libLLVM-14.so"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert simulator._llvm_library(tmp_path / "llvm-22") == tmp_path / library
+    assert simulator._llvm_library(tmp_path / "llvm-21") is None

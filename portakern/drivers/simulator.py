@@ -49,10 +49,16 @@ def _environment() -> dict[str, str]:
     """The simulator compiles with LLVM's library. What the user has set wins."""
     found = {}
     for clang in hip_clang.llvm_tools("clang"):
-        if libraries := sorted((Path(clang).resolve().parents[1] / "lib").glob("libLLVM*.so*")):
-            found = {"LLVM_PATH": str(libraries[0]), "CC": clang}
+        if library := _llvm_library(Path(clang).resolve().parents[1]):
+            found = {"LLVM_PATH": str(library), "CC": clang}
             break
     return {**found, **os.environ, "DEV": "CPU:LLVM", "DEBUG": "0"}
+
+
+def _llvm_library(prefix: Path) -> Path | None:
+    """Debian's is not under its prefix, llvm-N, but in the architecture's folder beside that."""
+    own, beside = prefix.glob("lib/libLLVM*.so*"), prefix.parent.glob(f"*-linux-*/lib{prefix.name.upper()}.so*")
+    return min(own, default=None) or min(beside, default=None)
 
 
 class Worker:
