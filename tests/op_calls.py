@@ -20,7 +20,8 @@ class Call:
     learnt: tuple[int, ...] = ()  # the arguments that get a gradient
 
     def inputs(self, length, device, seed=0, learning=False):
-        torch.manual_seed(seed)
+        if seed is not None:
+            torch.manual_seed(seed)
         tensors = [tensor.to(device) for tensor in self.make(length)]
         return [tensor.requires_grad_(learning and n in self.learnt) for n, tensor in enumerate(tensors)]
 

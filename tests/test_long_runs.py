@@ -57,8 +57,8 @@ def test_changing_lengths(device, monkeypatch, request):
 
     def run(count):
         for call in itertools.islice(itertools.cycle(calls), count):
-            with device:  # drawing them on the CPU would take most of the time
-                inputs = call.inputs(draw.randint(1, longest), device, learning=draw.random() < 0.25)
+            with device:  # drawing them on the CPU, or seeding torch again, would take most of the time
+                inputs = call.inputs(draw.randint(1, longest), device, seed=None, learning=draw.random() < 0.25)
             both_passes(call, inputs)
 
     # A length chooses its kernel by the range that it is in, and by whether rows are whole vectors.
