@@ -90,6 +90,8 @@ template <class Args>
 constexpr bool leaves_wait_to_pipeline<Args, decltype(void(Args::pk_waits_in_pipeline))> = Args::pk_waits_in_pipeline;
 #endif
 
+using isa::await_earlier_kernels;
+
 template <class Args> PK_DEVICE void begin_kernel(const Args& args) {
   if constexpr (PK_LAUNCHES_EARLY) {
     isa::launch_next_kernel();

@@ -30,7 +30,7 @@ struct NoShared {};
 // For a kernel whose Args say that it waits itself. Every thread calls this before it touches a tensor.
 PK_DEVICE void await_earlier_kernels() {
 #if PK_LAUNCHES_EARLY
-  isa::await_earlier_kernels();
+  detail::await_earlier_kernels();
 #endif
 }
 
