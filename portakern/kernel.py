@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from portakern import arguments, arrays, compilers, dispatch, locks, manifest, targets
+from portakern import arguments, arrays, compilers, dispatch, locks, manifest, recording, targets
 from portakern.cache import Binary
 from portakern.drivers.base import Function, Geometry
 from portakern.drivers.gpu import Gpu
@@ -53,10 +53,11 @@ class Kernel:
         body = source.removeprefix("\ufeff")
         # The header comes first, so that a define called T or N cannot reach into its templates.
         self._text = f'#include <portakern.h>\n{macros}#line 1 "{name}.cpp"\n{body}\n\n{undo}PK_MANIFEST({name})\n'
-        self._body = body
+        self.source = body
         self._loaded: dict[tuple[object, targets.Target], tuple[Function, manifest.Manifest]] = {}
         self._lock = locks.Lock()
 
+    @recording.of_kernel(when_only_described=None)
     def __call__(
         self,
         *args: Any,
@@ -77,6 +78,7 @@ class Kernel:
                     arrays.to_tensor(f"argument {n}", args[n], written=True)
             launch(*(value for value in values if isinstance(value, torch.Tensor)))
 
+    @recording.of_kernel(when_only_described=lambda *tensors: None)
     def prepare(
         self,
         *args: Any,
@@ -122,7 +124,7 @@ class Kernel:
         )
         if not found:
             return ""
-        number, lines = int(found[1] or found[2]), re.split(r"\r\n?|\n", self._body)
+        number, lines = int(found[1] or found[2]), re.split(r"\r\n?|\n", self.source)
         if number > len(lines):  # in the manifest, which comes after the source
             return f"the source must define a kernel called {self.name}, whose parameters Python can pass\n"
         return f"{self.name}.cpp:{number}: {lines[number - 1].strip()}\n"

@@ -50,7 +50,7 @@ _active: ContextVar[Scope | None] = ContextVar("portakern_scope", default=None)
 
 
 def current() -> Scope:
-    return _active.get() or _from_environment()
+    return _active.get() or from_environment()
 
 
 @contextmanager
@@ -104,7 +104,7 @@ def config(
 
 
 @functools.cache
-def _from_environment() -> Scope:
+def from_environment() -> Scope:
     lowering = _lowering("PORTAKERN_LOWERING", os.environ.get("PORTAKERN_LOWERING") or "auto")
     emulate = _target("PORTAKERN_EMULATE", os.environ.get("PORTAKERN_EMULATE") or "host")
     opencl = os.environ.get("PORTAKERN_OPENCL", "").strip()
@@ -114,6 +114,13 @@ def _from_environment() -> Scope:
         raise ValueError("PORTAKERN_EMULATE and PORTAKERN_OPENCL both say where CPU tensors run: set one of them")
     cache.limit_bytes()  # a wrong value is told with the others
     return _scope_for(Settings(lowering=lowering, emulate=emulate, opencl=int(opencl) if opencl else None))
+
+
+def allows_tf32() -> bool:
+    """Whether torch's own setting lets fp32 products use TF32."""
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)  # from torch 2.9 on, the older switch may refuse to be read
+    return matmul.allow_tf32 if precision is None else precision == "tf32"
 
 
 def _lowering(name: str, value: object) -> str:

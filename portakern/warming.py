@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import math
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from portakern import compilers, dispatch, self_test, settings, targets
+from portakern import compilers, dispatch, records, self_test, settings, targets
 from portakern.drivers import host
 from portakern.drivers.base import Device
 from portakern.drivers.dry import DryDevice
-from portakern.drivers.gpu import Gpu
+from portakern.kernel import Kernel
 from portakern.ops.attention import attention
 from portakern.ops.int8 import int8_linear, int8_matmul, quantize
 from portakern.ops.inverse import chunked_inverse
 from portakern.ops.softmax import cross_entropy, softmax
+
+_MAP_NORESERVE = 0x4000  # Linux's; Python names it from 3.13 on
 
 _HALVES = (torch.bfloat16, torch.float16)
 _LENGTHS = [2**n for n in range(13)]  # a length chooses its kernel by the range that it is in
@@ -27,10 +32,7 @@ _LAYERS = ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))
 
 
 def like_present(where: torch.device) -> DryDevice:
-    site = dispatch.site_of(where)
-    device = site.device
-    if isinstance(device, Gpu):
-        device.require_working(site.target)  # its self-test has kernels too
+    device = dispatch.site_of(where).device
     if isinstance(device, host.HostDevice):
         host.runtime()
     return DryDevice(device.target, device.compiler(), device.multiprocessors, device.most_threads)
@@ -38,20 +40,82 @@ def like_present(where: torch.device) -> DryDevice:
 
 def like_absent(target: targets.Target, multiprocessors: int) -> DryDevice:
     """Only the compiler that a real one would use makes entries that it would find."""
-    device = DryDevice(target, compilers.native(target), multiprocessors, Device.most_threads)
-    if (lowered := target.restricted(settings.current().settings.lowering)).matrix == "alias":
-        device.images.update(self_test.build(device, lowered, dtype) for dtype in self_test.ELEMENTS)
-    return device
+    return DryDevice(target, compilers.native(target), multiprocessors, Device.most_threads)
 
 
-def rehearsing(device: DryDevice) -> AbstractContextManager[None]:
-    """Inside it, ops on CPU tensors build the kernels that they would use on that device, and give zeros."""
-    return settings.override(device=device, allocate=torch.zeros)
+def replay(device: DryDevice, call: records.Call) -> None:
+    """Builds the kernels that the call would use on that device."""
+    with settings.config(**call.config), _torch_switches(call.tf32, call.deterministic), _building_for(device) as site:
+        if call.source is None:
+            _replay_op(call.name, call.arguments)
+        else:
+            kernel = Kernel(call.source, call.name, call.arguments)
+            device.images.add(kernel.build(site.target, device.compiler()).image)
 
 
-def make_usual_calls(op: str) -> None:
-    with settings.override(allocate=torch.empty):  # memory that is never touched costs nothing
+def make_usual_calls(device: DryDevice, op: str) -> None:
+    with _building_for(device):
         _USUAL_CALLS[op]()
+
+
+@contextmanager
+def _building_for(device: DryDevice) -> Iterator[dispatch.Site]:
+    """Ops on CPU tensors then build their kernels and write no results, so no user's code may run inside it."""
+    with settings.override(device=device, allocate=_untouched):
+        site = dispatch.site_of(device.torch_device)
+        if site.target.matrix == "alias" and site.target.vendor in ("nvidia", "amd"):
+            _build_self_test(site)
+        yield site
+
+
+@functools.cache
+def _build_self_test(site: Any) -> None:
+    """A GPU runs it before it trusts that lowering."""
+    site.device.images.update(self_test.build(site.device, site.target, dtype) for dtype in self_test.ELEMENTS)
+
+
+@contextmanager
+def _torch_switches(tf32: bool, deterministic: bool) -> Iterator[None]:
+    def switch(tf32: bool, deterministic: bool) -> None:
+        if tf32 != settings.allows_tf32():
+            torch.backends.cuda.matmul.allow_tf32 = tf32
+        if deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(deterministic)
+
+    before = settings.allows_tf32(), torch.are_deterministic_algorithms_enabled()
+    try:
+        switch(tf32, deterministic)
+        yield
+    finally:
+        switch(*before)
+
+
+def _replay_op(name: str, given: dict[str, Any]) -> None:
+    op = getattr(getattr(torch.ops.portakern, name, None), "default", None)
+    parameters = {} if op is None else {argument.name: argument for argument in op._schema.arguments}
+    if op is None or given.keys() - parameters.keys():
+        raise ValueError(f"this release has no op {name} that takes {', '.join(given)}: record the calls again")
+    op(**{key: _stand_in(given.get(key, parameter.default_value)) for key, parameter in parameters.items()})
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_stand_in(part) for part in value]
+    if not isinstance(value, records.Layout):
+        return value
+    last = sum(max(size - 1, 0) * stride for size, stride in zip(value.shape, value.strides, strict=True))
+    return _memory(last + 1, value.dtype, value.misalignment).as_strided(value.shape, value.strides)
+
+
+def _untouched(shape: tuple[int, ...], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return _memory(math.prod(shape), dtype).view(shape)
+
+
+def _memory(elements: int, dtype: torch.dtype, misalignment: int = 0) -> torch.Tensor:
+    """Addresses alone. torch.empty would be refused more than this machine's memory, which a GPU's may exceed."""
+    count = max(elements, 1)
+    pages = mmap.mmap(-1, misalignment + count * dtype.itemsize, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return torch.frombuffer(pages, dtype=dtype, count=count, offset=misalignment)[:elements]
 
 
 def _both_passes(op: Callable[..., torch.Tensor], *inputs: torch.Tensor, **options: Any) -> None:

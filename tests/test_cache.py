@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ from portakern.ops.int8 import product
 
 BINARY = cache.Binary(b"\x7fELF" + bytes(100), "a log")
 NOBODY = 65534
+RECORD = Path(__file__).parent / "data/calls-v1.jsonl"  # the calls of SCRIPT, and one of FILL
 FILL = "struct Args { int* out; }; PK_KERNEL(fill, Args, pk::NoShared, 1, 1) { *args.out = VALUE; }"
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -408,11 +410,10 @@ def test_a_warmed_image_runs_without_compiling(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sm_90a", "gfx942"])
-def test_warming_for_a_gpu_that_is_not_here(name, tmp_path, monkeypatch):
+def test_warming_for_a_gpu_that_is_not_here(name, monkeypatch):
     target = targets.for_nvidia_gpu(9, 0, 232448) if name == "sm_90a" else targets.for_amd_gpu("gfx942:xnack-", 64)
     compiler = require(lambda: compilers.native(target))
-    (tmp_path / "model.py").write_text(SCRIPT)
-    assert command("warm", tmp_path / "model.py", "--target", name)["targets"][0]["kernels"] == 2
+    assert command("warm", RECORD, "--target", name)["targets"][0]["kernels"] == 3
     monkeypatch.setattr(type(compiler), "compile", lambda *_: pytest.fail("it compiled"))
     assert pk.ops.inverse.kernel(target, [torch.float32] * 2, 16).build(target, compiler).image
 
@@ -426,10 +427,9 @@ def test_warming_a_layer_for_some_rows_covers_all_in_their_range(N, K):
         assert {kernel(M) for M in range(low + 1, high + 1)} == {kernel(high)}
 
 
-def test_warming_says_when_kernels_were_not_kept(tmp_path, monkeypatch):
+def test_warming_says_when_kernels_were_not_kept(monkeypatch):
     monkeypatch.setenv("PORTAKERN_CACHE_MIB", "0")
-    (tmp_path / "model.py").write_text("import torch, portakern as pk; pk.softmax(torch.ones(1))")
-    assert "did not keep 1 of the kernels" in command("warm", tmp_path / "model.py", status=1)["error"]
+    assert "did not keep 3 of the kernels" in command("warm", RECORD, status=1)["error"]
 
 
 @pytest.mark.parametrize("arguments", [["--target", "voodoo"], ["--target", "host"], [__file__, "--op", "int8"]])

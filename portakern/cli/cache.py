@@ -1,23 +1,26 @@
 """`portakern cache`."""
 
-import contextlib
-import runpy
+import os
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from portakern import cache, inspection, warming
+from portakern import cache, inspection, recording, records, warming
 from portakern.cli import common
 from portakern.drivers.dry import DryDevice
 
-ScriptArgument = Annotated[
-    Path | None,
+_STDERR = 2
+
+FilesArgument = Annotated[
+    list[Path] | None,
     typer.Argument(
         exists=True, dir_okay=False, show_default=False,
-        help="A Python file whose calls on CPU tensors say what to build. By default, each op's usual calls.",
+        help="Records that PORTAKERN_RECORD made, or .py scripts to run and record. By default, each op's usual calls.",
     ),
 ]  # fmt: skip
 TargetsOption = Annotated[
@@ -62,23 +65,24 @@ def clear(as_json: common.JsonOption = False) -> None:
 @app.command()
 @common.reporting_errors
 def warm(
-    script: ScriptArgument = None,
+    files: FilesArgument = None,
     names: TargetsOption = None,
     ops: common.OpsOption = None,
     multiprocessors: MultiprocessorsOption = 128,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Compile kernels now, so that later processes need not. Nothing is launched."""
+    """Compile kernels now, so that later processes need not."""
     try:
-        if script and ops:
-            raise ValueError("a script makes its own calls, so it takes no --op")
+        if files and ops:
+            raise ValueError("a record or a script has its own calls, so it takes no --op")
         absent = dict.fromkeys(map(inspection.gpu_target, names or ()))
     except ValueError as error:
         common.fail(str(error), common.WRONG_USAGE, as_json)
     cache.require_writable()
     devices = [warming.like_absent(target, multiprocessors) for target in absent]
     devices = devices or [warming.like_present(common.best_device())]
-    builds = [_warm(device, script, common.chosen_ops(ops)) for device in devices]
+    calls = {place: call for file in files or () for place, call in _calls_in(file, as_json).items()}
+    builds = [_warm(device, calls, [] if files else common.chosen_ops(ops), as_json) for device in devices]
 
     if lost := len({image for device in devices for image in device.images} - cache.images()):
         advice = "raise PORTAKERN_CACHE_MIB, or make room on the disk"
@@ -89,31 +93,41 @@ def warm(
         common.print_table(f"Kernels in {cache.folder()}", list(builds[0]), ([*build.values()] for build in builds))
 
 
-def _warm(device: DryDevice, script: Path | None, ops: list[str]) -> dict[str, Any]:
+def _calls_in(file: Path, as_json: bool) -> dict[str, records.Call]:
+    try:
+        calls = _calls_of_script(file, as_json) if file.suffix == ".py" else records.read(file)
+    except ValueError as error:
+        common.fail(f"{error}. If it is a script, end its name with .py.", common.WRONG_USAGE, as_json)
+    if not calls:
+        common.fail(f"{file} has no calls of portakern's ops or kernels.", common.CHECK_FAILED, as_json)
+    return calls
+
+
+def _calls_of_script(script: Path, as_json: bool) -> dict[str, records.Call]:
+    """It really runs. What it prints must not spoil the report."""
+    print(f"Running {script}. Its calls on CPU tensors are slow; those on meta tensors are not.", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        record = Path(folder) / "calls.jsonl"
+        record.touch()
+        environment = {**os.environ, recording.VARIABLE: str(record)}
+        if status := subprocess.run([sys.executable, "--", script], env=environment, stdout=_STDERR).returncode:
+            common.fail(f"{script} ended with status {status}.", common.CHECK_FAILED, as_json)
+        return {f"call {n} of {script}": call for n, call in enumerate(records.read(record).values(), 1)}
+
+
+def _warm(device: DryDevice, calls: dict[str, records.Call], ops: list[str], as_json: bool) -> dict[str, Any]:
     start = time.perf_counter()
-    with warming.rehearsing(device):
-        if script:
-            _run(script)
-        else:
-            for op in ops:
-                warming.make_usual_calls(op)
+    for op in ops:
+        warming.make_usual_calls(device, op)
+    for place, call in calls.items():
+        try:
+            warming.replay(device, call)
+        except (RuntimeError, ValueError, TypeError, OverflowError, OSError) as error:
+            message = f"{call.name}, {place}, cannot be built for {device.target.name}: {error}"
+            common.fail(message, common.CHECK_FAILED, as_json)
     return {
         "target": device.target.name,
         "compiler": device.compiler().identity,
         "kernels": len(device.images),
         "seconds": round(time.perf_counter() - start, 1),
     }
-
-
-def _run(script: Path) -> None:
-    """As Python would, but what it prints must not spoil the report."""
-    before = sys.argv, sys.path
-    sys.argv, sys.path = [str(script)], [str(script.resolve().parent), *sys.path]
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as end:
-        if end.code:
-            raise
-    finally:
-        sys.argv, sys.path = before

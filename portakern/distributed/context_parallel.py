@@ -140,7 +140,7 @@ def _blocks(ring: Ring, step: int, tokens: tuple[int, int], extras: Extras, opti
         yield _Block(rows, slice(keys.row + first_key, keys.row + keys.length - first_query), own_extras, own_options)
 
 
-def _block_gradients(whole: backward.Saved, block: _Block) -> list[torch.Tensor | None]:
+def _block_gradients(whole: backward.Saved, block: _Block) -> Sequence[torch.Tensor]:
     q, k, v, out, lse, residual, out_gradient, lse_gradient = whole
     rows, columns, extras, options = block
     if extras.sinks is None and columns.stop - columns.start == 1:
@@ -148,12 +148,12 @@ def _block_gradients(whole: backward.Saved, block: _Block) -> list[torch.Tensor 
         extras = extras._replace(sinks=lse.new_full(lse.shape[1:2], -torch.inf))
     residual, lse_gradient = (None if x is None else x[..., rows] for x in (residual, lse_gradient))
     saved = q[:, rows], k[:, columns], v[:, columns], out[:, rows], lse[..., rows], residual, out_gradient[:, rows]
-    return backward.run(backward.Saved(*saved, lse_gradient), extras, options, False)
+    return torch.ops.portakern.attention_backward(*saved, lse_gradient, False, *extras, *options)
 
 
-def _add(totals: Sequence[torch.Tensor | None], terms: Sequence[torch.Tensor | None]) -> None:
+def _add(totals: Sequence[torch.Tensor | None], terms: Sequence[torch.Tensor]) -> None:
     for total, term in zip(totals, terms, strict=True):
-        if total is not None and term is not None:
+        if total is not None and term.numel():  # an op gives an empty tensor for a gradient that it lacks
             total.add_(term)
 
 
@@ -167,8 +167,8 @@ class _Attention(torch.autograd.Function):
             for rows, columns, own_extras, own_options in _blocks(
                 ring, step, (q.shape[1], k.shape[1]), extras, options
             ):
-                part, part_lse, _ = forward.run(
-                    q[:, rows], keys[:, columns], values[:, columns], own_extras, own_options
+                part, part_lse, _ = torch.ops.portakern.attention(
+                    q[:, rows], keys[:, columns], values[:, columns], *own_extras, *own_options
                 )
                 out[:, rows], lse[..., rows] = merge_attention([out[:, rows], part.float()], [lse[..., rows], part_lse])
         out = out.to(q.dtype)

@@ -19,6 +19,8 @@ import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from portakern import recording
+
 Arguments = dict[str, Any]
 
 
@@ -118,7 +120,8 @@ def _call(op: Any, arguments: Arguments, layout: Layout) -> Any:
     results = layout.run(op, parts, split) if layout.run else op(*parts.values())
 
     shapes = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in tensors.items()}
-    wholes = op(*(arguments | shapes).values())
+    with recording.paused():  # no device makes this call
+        wholes = op(*(arguments | shapes).values())
     if isinstance(results, torch.Tensor):
         return split.result(results, layout.results[0], wholes)
     return tuple(split.result(*each) for each in zip(results, layout.results, wholes, strict=True))

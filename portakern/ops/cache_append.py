@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from portakern import settings
+from portakern import recording, settings
 from portakern.kernel import Kernel
 from portakern.ops import checks, plans, registry
 
@@ -97,9 +97,9 @@ def _check_values(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, page
 
 _op = torch.library.custom_op(
     "portakern::cache_append",
-    _run,
+    recording.of_op("cache_append", _run),
     mutates_args=("k_cache", "v_cache"),
     schema="(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? pages, Tensor? cos, "
     "Tensor? sin, bool interleaved) -> ()",
 )
-_op.register_fake(lambda *_: None)
+_op.register_fake(recording.of_op("cache_append", lambda *_: None))

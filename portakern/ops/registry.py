@@ -9,7 +9,7 @@ import torch
 from torch import _C
 from torch.autograd import forward_ad
 
-from portakern import settings
+from portakern import recording, settings
 from portakern.ops import checks
 
 _library = torch.library.Library("portakern", "DEF")
@@ -24,8 +24,8 @@ def register(
 ) -> Any:
     """Defines torch.ops.portakern.<name>. `fake` must give results with the strides of `run`'s."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"portakern::{name}", fake, lib=_library)
+    _library.impl(name, recording.of_op(name, run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"portakern::{name}", recording.of_op(name, fake), lib=_library)
 
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.settings = settings.current().settings
@@ -59,6 +59,7 @@ def is_direct(*tensors: Any) -> bool:
         or _C._are_functorch_transforms_active()
         or _C._is_any_autocast_enabled()
         or _C._is_tracing()
+        or recording.IS_ON
     )
 
 
