@@ -16,6 +16,8 @@ from typing import Any
 import numpy
 import torch
 
+from portakern import cupy_streams
+
 
 def is_array(value: object) -> bool:
     return not isinstance(value, torch.Tensor) and hasattr(type(value), "__dlpack__")
@@ -45,15 +47,8 @@ def accepted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def stream_of(value: Any) -> contextlib.AbstractContextManager[Any]:
-    """Makes CuPy's current stream torch's, if `value` is a CuPy array."""
-    if not _is_cupy(value):
-        return contextlib.nullcontext()
-    if not torch.cuda.is_available():
-        raise TypeError("CuPy arrays need a build of PyTorch for the same GPU, and this one sees none")
-    with value.device:
-        stream = sys.modules["cupy"].cuda.get_current_stream().ptr
-    index = value.device.id
-    return torch.cuda.stream(torch.cuda.ExternalStream(stream, index) if stream else torch.cuda.default_stream(index))
+    """Puts torch's work in the order of CuPy's current stream, if `value` is a CuPy array."""
+    return cupy_streams.following(value.device) if _is_cupy(value) else contextlib.nullcontext()
 
 
 def to_tensor(name: str, array: Any, *, written: bool = False) -> torch.Tensor:

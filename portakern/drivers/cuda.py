@@ -72,6 +72,15 @@ class CudaDevice(Gpu):
         limit = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         shared_limit = _checked("describe the device", api.cuDeviceGetAttribute(limit, self._handle))
         self.architecture = targets.for_nvidia_gpu(self.properties.major, self.properties.minor, shared_limit)
+        self.is_lasting = functools.lru_cache(_MOST_STREAMS)(self._is_lasting)
+
+    def _is_lasting(self, handle: int) -> bool:
+        """Whether the current stream, which has this handle, is one of torch's own. Those are never destroyed.
+
+        Another library's may be destroyed with work still queued. An early launch on it may then never end, and the
+        next new stream gets the same handle at once. The per-thread stream has one handle in all threads.
+        """
+        return handle == 0 or torch.cuda.current_stream(self.index).stream_id != handle
 
     def compiler(self) -> Compiler:
         compiler = nvrtc.find()
@@ -185,7 +194,9 @@ class CudaFunction(Function):
             percentage = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             with device.current():
                 _checked(f"share out {self._name}'s memory", api.cuFuncSetAttribute(handle, percentage, 100))
-        config_for = functools.lru_cache(_MOST_STREAMS)(functools.partial(_launch_config, geometry, self._is_early))
+        config_for = functools.lru_cache(_MOST_STREAMS)(
+            lambda stream: _launch_config(geometry, self._is_early and device.is_lasting(stream), stream)
+        )
         current_context, current_stream = api.cuCtxGetCurrent, torch._C._cuda_getCurrentRawStream
         context, index, doing = int(device.context), device.index, f"launch {self._name}"
 
@@ -205,6 +216,8 @@ class CudaFunction(Function):
         if stream and _api().cuStreamIsCapturing(stream)[1]:
             return None  # a graph may be replayed on any stream
         if stream not in self._counter_of_stream:
+            if not self._device.is_lasting(stream):
+                return None
             self._counter_of_stream[stream] = next(self._counters_given)
         number = self._counter_of_stream[stream]
         return self._counters + 4 * number if number < _JOB_COUNTERS else None
