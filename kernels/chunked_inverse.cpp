@@ -86,7 +86,7 @@ PK_KERNEL(chunked_inverse, Args, Shared, threads, RESIDENT) {
     if (thread == 0) shared.places[mine] = place;
     sync_chunk();
 
-    const int wave = pk::wave_index();
+    const int wave = pk::detail::uniform_wave_index();
     Team team(shared.scratch[wave]);
     for_each_row_of_blocks(wave, [&](int n, int i) {
       const Chunk& chunk = shared.places[n];

@@ -79,7 +79,7 @@ PK_KERNEL(chunked_inverse_backward, Args, Shared, threads, RESIDENT) {
   load_triangle<true>(shared.triangles[mine], args.x, find_chunk(args.x.size, args.offsets, mine), thread);
   pk::sync_block();
 
-  const int wave = pk::wave_index();
+  const int wave = pk::detail::uniform_wave_index();
   Team team(shared.scratch[wave]);
   for_each_row_of_blocks(wave, [&](int n, int i) {
     const Chunk chunk = find_chunk(args.x.size, args.offsets, n);

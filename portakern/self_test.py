@@ -21,12 +21,23 @@ ELEMENTS = {torch.float16: "pk::half", torch.bfloat16: "pk::bfloat16", torch.int
 
 
 def is_product_right(dtype: torch.dtype, where: torch.device, launch: Callable[..., None]) -> bool:
-    """`launch` runs one block of KERNEL on the tensors it is given. Small integers make every dtype exact."""
+    """`launch` runs one block of KERNEL on the tensors it is given."""
     generator, total = torch.Generator().manual_seed(0), torch.int32 if dtype == torch.int8 else torch.float32
     a, b, c = (torch.randint(-9, 10, (16, cols), generator=generator, device="cpu") for cols in (64, 64, 16))
     results = [c.to(total).to(where), torch.zeros_like(c, dtype=total).to(where)]
     launch(a.to(dtype).to(where), b.to(dtype).to(where), *results)
-    return all(torch.equal(result.cpu(), (c + a @ b.T).to(total)) for result in results)
+    return all(error_share(result.cpu(), a, b, c) <= 1 for result in results)
+
+
+def error_share(result: torch.Tensor, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> float:
+    """Of what `c + a @ b.T` may lose, for small integers. A misplaced element costs at least 1, which is far more.
+
+    RDNA 3's float products are not exact even on those, so a float sum may lose a unit in the last place at each term.
+    """
+    a, b, c = a.double(), b.double(), c.double()
+    eps = torch.finfo(result.dtype).eps if result.is_floating_point() else torch.finfo(torch.float64).eps
+    allowed = a.shape[1] * eps * (c.abs() + a.abs() @ b.abs().T)
+    return ((result - (c + a @ b.T)).abs() / allowed).max().item()
 
 
 def build(device: Device, target: Target, dtype: torch.dtype) -> bytes:

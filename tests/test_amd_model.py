@@ -83,7 +83,7 @@ def test_pinned_lanes(target, dtype, lanes):
     D = C + (A * held) @ (B * held.T)
     for lane, (line, ks, rows) in lanes.items():
         assert k[lane, : len(ks)].tolist() == list(ks)
-        assert d[lane, : len(rows)].tolist() == D[rows, line].tolist() != C[rows, line].tolist()
+        assert d[lane, : len(rows)].round().tolist() == D[rows, line].tolist() != C[rows, line].tolist()
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16])
@@ -96,6 +96,16 @@ def test_only_gfx90a_flushes_subnormal_operands(target, flushes, side, dtype):
         operands[side][0, 0], operands[1 - side][0, 0] = value, 1024
         execute(target, *operands, d)
         assert d[0, 0].item() == (1024 * value if kept else 0)
+
+
+@pytest.mark.parametrize("dtype", [FP16, BF16])
+@pytest.mark.parametrize(("start", "expected"), [(1, 57), (-1, 55 + 2**-18)])
+def test_rdna3_is_not_exact_where_signs_differ(dtype, start, expected):
+    """start + 3 x 8 + 8 x 4, as in ROCm/rocm-systems issue 12056."""
+    a, b, d = registers("gfx1100", dtype)
+    a[::16, :2], b[::16, :2], d[0, 0] = torch.tensor([3, 8], dtype=dtype), torch.tensor([8, 4], dtype=dtype), start
+    execute("gfx1100", a, b, d)
+    assert d[0, 0].item() == expected
 
 
 def test_rdna3_refuses_half_waves_that_disagree():

@@ -45,7 +45,7 @@ def check_ported(device, wave_size):
     a, b = torch.randint(-5, 5, (2, 16, 16), device=device).half()
     c = torch.empty(16, 16, device=device)
     pk.Kernel(PORTED, "product")(a, b, c, grid=1, block=wave_size)
-    assert torch.equal(c.T, 2 * (a.T.float() @ b.float() + 1))
+    assert torch.equal(c.T.round(), 2 * (a.T.float() @ b.float() + 1))
 
 
 def test_plain_parameters(device):
@@ -142,7 +142,7 @@ def test_a_compile_error_begins_with_the_users_line(target, name, line, blamed):
     ("body", "message"),
     [
         ("if (pk::lane_index()) pk::sync_wave(); else pk::sync_block();", "deadlock"),
-        ("if (pk::lane_index()) pk::sync_wave(); else pk::shuffle(1, 0);", "different wave-wide calls"),
+        ("if (pk::lane_index()) pk::sync_wave(); else pk::shuffle(1, 0);", "skip this shuffle"),
         ("pk::load_vector<4>(x + 1);", "misaligned vector access"),
     ],
 )

@@ -37,6 +37,14 @@ FAULTS = {
     ),
     "no wait for cp.async": ("sm_80", "int8", "nvidia/copy.h", "isa::cp_async_wait<Pending>();", ""),
     "no wait for loads to LDS": ("gfx942", "header", "amd/copy.h", "isa::wait_for_loads();", ""),
+    "a base for each lane in a load to LDS": (
+        "gfx942",
+        "header",
+        "amd/copy.h",
+        "adjacent_lanes = wave_size",
+        "adjacent_lanes = 1",
+    ),
+    "RDNA 3 fragment layout": ("gfx1100", "header", "amd/atom.h", "duplicates ? 2 * e + lane / 16 :", "false ? 0 :"),
     "no wait for wgmma": (
         "sm_90a",
         "attention",

@@ -76,7 +76,10 @@ def offsets_of_attention(trial):
 
 def key_lengths(trial):
     q, k, v, lengths = trial.heads(5, 3), trial.heads(5, 70), trial.heads(5, 70), trial.wild(5, size=70)
-    require_all_equal(*(trial.both_passes(pk.attention, q, k, v, kv_lens=x) for x in (lengths, lengths.clamp(0, 70))))
+    ours, expected = (trial.both_passes(pk.attention, q, k, v, kv_lens=x) for x in (lengths, lengths.clamp(0, 70)))
+    for tensor in expected:
+        tensor[lengths > 70] = torch.nan
+    require_all_equal(ours, expected)
 
 
 def pages(trial):
@@ -84,7 +87,7 @@ def pages(trial):
     table, lengths = trial.wild(8, 3, size=5), trial.wild(8, size=48)
     expected = pk.attention(q, k, v, block_table=table.clamp(0, 4), kv_lens=lengths.clamp(0, 48))
     is_used = torch.arange(3, device=trial.device) * 16 < lengths[:, None]
-    expected[(is_used & (table != table.clamp(0, 4))).any(1)] = torch.nan
+    expected[(is_used & (table != table.clamp(0, 4))).any(1) | (lengths > 48)] = torch.nan
     require_equal(pk.attention(q, k, v, block_table=table, kv_lens=lengths), expected)
     pk.attention(q[:, 0], k, v, block_table=table, kv_lens=lengths, cu_seqlens_q=trial.wild(9, size=8))
 

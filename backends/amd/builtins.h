@@ -63,14 +63,16 @@ PK_DEVICE int add_dot4(int sum, uint32 a, uint32 b) { return __builtin_amdgcn_sd
 #undef PK_PRODUCT
 
 #if defined(PK_COPY_LDS_DIRECT)
-// Each lane's bytes land at wave_base + lds_load_bytes * lane. The builtin wants its size as a literal.
+// An active lane's bytes land at wave_base + lds_load_bytes * lane, where the base is the first active lane's.
+// The builtin wants its size as a literal.
 #if PK_GENERATION >= 4
 #define PK_LDS_LOAD_BYTES 16
 #else
 #define PK_LDS_LOAD_BYTES 4
 #endif
 constexpr int lds_load_bytes = PK_LDS_LOAD_BYTES;
-PK_DEVICE void global_load_lds(void* wave_base, const void* from) {
+PK_DEVICE void global_load_lds(void* wave_base, const void* from, bool active) {
+  if (!active) return;
   __builtin_amdgcn_global_load_lds((__attribute__((address_space(1))) void*)from,
                                    (__attribute__((address_space(3))) void*)wave_base, PK_LDS_LOAD_BYTES, 0, 0);
 }

@@ -9,8 +9,8 @@ struct Copier {
   static constexpr bool feeds_rings = false, uses_tensor_maps = false;
   struct TensorMap {};
 
-  static PK_DEVICE void start(void* to, const void* from) {
-    isa::global_load_lds(static_cast<uint8*>(to) - bytes * lane_index(), from);
+  static PK_DEVICE void start(void* to, const void* from, bool wanted) {
+    isa::global_load_lds(static_cast<uint8*>(to) - bytes * lane_index(), from, wanted);
   }
   static PK_DEVICE void commit() {}
   // The hardware counts loads, not groups, so every wait is for all of them.

@@ -2,6 +2,7 @@
 // These are the hardware's own layouts: they share nothing with the Atom that they check.
 #pragma once
 #include "host/matrix_model.h"
+#include "host/rdna3_arithmetic.h"
 
 namespace pk::isa {
 
@@ -44,7 +45,8 @@ template <Input Type> void amd_product_step(host::Registers<host::Total<Type>>* 
       product.b[Lanes::k(l, e)][l % 16] = amd_operand<Type>(lanes[l]->b, e);
     }
   }
-  product.multiply();
+  if constexpr (Lanes::rdna3 && Type != Input::s8) host::multiply_as_rdna3<Type>(product);
+  else product.multiply();
   for (int l = 0; l < wave_size; ++l)
     for (int e = 0; e < Lanes::sums; ++e) lanes[l]->d[e] = product.d[Lanes::sum_row(l, e)][l % 16];
 }
@@ -63,9 +65,24 @@ inline void keep_together(uint32 (&)[4]) {}
 
 constexpr int lds_load_bytes = PK_GENERATION >= 4 ? 16 : 4;
 
-inline void global_load_lds(void* wave_base, const void* from) {
+// The base goes to a scalar register, so the wave has only one.
+struct LdsBase {
+  void* base;
+  bool active;
+
+  static void step(LdsBase* const* lanes) {
+    const LdsBase* first = nullptr;
+    for (int l = 0; l < wave_size; ++l)
+      if (lanes[l] && lanes[l]->active) lanes[l]->base = (first = first ? first : lanes[l])->base;
+  }
+};
+
+inline void global_load_lds(void* wave_base, const void* from, bool active) {
+  LdsBase mine{wave_base, active};
+  host::meet<LdsBase::step>(mine);
+  if (!active) return;
   detail::expect_aligned(from, lds_load_bytes);
-  host::start_copy(static_cast<uint8*>(wave_base) + lds_load_bytes * lane_index(), from, lds_load_bytes);
+  host::start_copy(static_cast<uint8*>(mine.base) + lds_load_bytes * lane_index(), from, lds_load_bytes);
 }
 
 inline void wait_for_loads() {

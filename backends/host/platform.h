@@ -7,6 +7,7 @@
 #define PK_HIDE(word)
 #define PK_MEMCPY __builtin_memcpy
 #define PK_GLOBAL_TABLE constexpr
+#define PK_CHECKS_SHUFFLES
 
 #define PK_ENTRY(name, Args, Shared, threads, resident_blocks) \
   extern "C" void name(const Args args) { pk_body_##name(args, *pk::dynamic_shared<Shared>()); }
@@ -94,6 +95,16 @@ template <class T> T atomic_add(T* to, T value) {
 
 namespace detail {
 
+using host::CallSite;
+inline CallSite here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) { return {file, line}; }
+
+// Before a shuffle whose lanes all count, in groups of that many.
+inline void expect_whole_wave(CallSite site, int group = 1) {
+  host::lane().shuffle = site;
+  const int threads = block_size(0) * block_size(1) * block_size(2);
+  host::require(host::lane().number < threads / group * group, "the block ends within a group of lanes to reduce");
+}
+
 struct Shuffle {
   uint32 value, from_lane, result;
 
@@ -112,7 +123,10 @@ inline uint32 shuffle(uint32 value, int from_lane) {
   return mine.result;
 }
 inline uint32 shuffle_xor(uint32 value, int mask) { return shuffle(value, lane_index() ^ mask); }
-inline int uniform(int value) { return shuffle(value, 0); }
+inline int uniform(int value, CallSite site = here()) {
+  expect_whole_wave(site);
+  return shuffle(value, 0);
+}
 inline void sync_first_threads(int threads) { host::lane().services->barrier(host::lane(), 1, threads, true); }
 
 inline void expect_aligned(const void* address, int bytes) {

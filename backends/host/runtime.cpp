@@ -46,7 +46,7 @@ struct Task : Lane {
 using Tasks = std::vector<Task*>;
 
 struct Wave {
-  int running = 0;
+  int lanes = 0, running = 0;
   Collective step = nullptr;
   void* arguments[widest_wave] = {};
   Tasks waiting;
@@ -108,17 +108,31 @@ class Worker {
     for (int n = running_ - 1; n >= 0; --n) {
       Task& task = *tasks_[n];
       task.services = &services, task.grid = grid_, task.block = block_, task.shared = shared_, task.worker = this;
-      task.number = n, task.meetings = 0;
+      task.number = n, task.meetings = 0, task.shuffle = {};
       task.thread[0] = n % size[0], task.thread[1] = n / size[0] % size[1], task.thread[2] = n / (size[0] * size[1]);
       task.copy_groups_closed = task.copy_groups_landed = task.products_queued = 0;
       task.fiber.start(run_lane, n);
-      ++wave_of(task).running;
+      ++wave_of(task).lanes, ++wave_of(task).running;
       ready_.push_back(&task);
     }
     active = this;
     run_next(home_);
-    if (running_ && error_.empty())
-      report("deadlock: " + std::to_string(running_) + " lanes wait for what never comes");
+    if (running_ && error_.empty()) report(deadlock());
+  }
+
+  std::string deadlock() const {
+    for (const Wave& wave : waves_)
+      if (!wave.waiting.empty() && wave.waiting[0]->shuffle.file) return skipped_shuffle(*wave.waiting[0]);
+    return "deadlock: " + std::to_string(running_) + " lanes wait for what never comes";
+  }
+
+  static std::string place_of(const Lane& lane) {
+    const char* folder_end = std::strrchr(lane.shuffle.file, '/');
+    return (folder_end ? folder_end + 1 : lane.shuffle.file) + (":" + std::to_string(lane.shuffle.line));
+  }
+
+  static std::string skipped_shuffle(const Lane& at) {
+    return place_of(at) + ": some lanes of the wave skip this shuffle, which all of them must make";
   }
 
   static void run_lane() {
@@ -149,6 +163,8 @@ class Worker {
 
   void open_if_complete(Wave& wave) {
     if (wave.waiting.empty() || int(wave.waiting.size()) < wave.running) return;
+    if (wave.waiting[0]->shuffle.file && wave.running < wave.lanes) return;  // deadlock() will tell
+    for (Task* task : wave.waiting) task->shuffle = {};
     if (wave.step) wave.step(wave.arguments);
     std::fill_n(wave.arguments, widest_wave, nullptr);
     make_ready(wave.waiting);
@@ -171,7 +187,17 @@ class Worker {
 
   void meet(Task& task, void* argument, Collective step) {
     Wave& wave = wave_of(task);
-    if (!wave.waiting.empty() && wave.step != step) fail(task, "the lanes of a wave made different wave-wide calls");
+    if (!wave.waiting.empty()) {
+      const Task& first = *wave.waiting[0];
+      const bool same_file = first.shuffle.file == task.shuffle.file ||
+                             (first.shuffle.file && task.shuffle.file && place_of(first) == place_of(task));
+      if (!same_file || first.shuffle.line != task.shuffle.line) {
+        const std::string other = first.shuffle.file && task.shuffle.file ? ", for one at " + place_of(task) : "";
+        report(skipped_shuffle(first.shuffle.file ? first : task) + other);
+        task.fiber.switch_to(home_);
+      }
+      if (wave.step != step) fail(task, "the lanes of a wave made different wave-wide calls");
+    }
     wave.step = step, ++task.meetings;
     wave.arguments[task.number & (grid_->wave_size - 1)] = argument;
     wave.waiting.push_back(&task);
@@ -233,7 +259,7 @@ class Worker {
   }
 
   void fail(Task& task, const char* why) {
-    report("thread " + std::to_string(task.number) + ": " + why);
+    report((task.shuffle.file ? place_of(task) + ": " : "") + "thread " + std::to_string(task.number) + ": " + why);
     task.fiber.switch_to(home_);
   }
 

@@ -16,6 +16,12 @@ struct Grid {
 
 struct Lane;
 
+// A line of a kernel's source, or with no file, none.
+struct CallSite {
+  const char* file;
+  int line;
+};
+
 // Blocking calls return when other lanes have done their part.
 struct Services {
   // The last lane of the wave to arrive runs `step` on all the lanes' arguments. An absent lane's is null.
@@ -41,6 +47,7 @@ struct Lane {
   const int* block;
   unsigned char* shared;
   int thread[3], number;
+  CallSite shuffle;  // of the lane's next meeting, if that is one that no lane may skip
   Key copy_groups_closed, copy_groups_landed;
   int products_queued;
   alignas(16) unsigned char product_queue[8192];

@@ -19,7 +19,9 @@ struct Copier {
   struct TensorMap {};
 #endif
 
-  static PK_DEVICE void start(void* to, const void* from) { isa::cp_async(to, from, bytes); }
+  static PK_DEVICE void start(void* to, const void* from, bool wanted) {
+    if (wanted) isa::cp_async(to, from, bytes);
+  }
   static PK_DEVICE void start_or_zero(void* to, const void* from, bool exists) {
     isa::cp_async(to, from, exists ? bytes : 0);
   }

@@ -74,7 +74,7 @@ template <class TeamType, class... Rings> class Pipeline {
     }
     sync_block();
 
-    const int wave = wave_index();
+    const int wave = detail::uniform_wave_index();
     if (wave >= TeamType::waves) {
       if constexpr (moves_registers) isa::give_up_registers<producer_registers>();
       if (wave == TeamType::waves) produce(jobs, describe, plan);

@@ -21,7 +21,8 @@ PK_KERNEL(attention_forward, Args, Pipeline, Pipeline::threads, RESIDENT) {
   shared.run(args.jobs, describe, plan, [&](const Job& job, Team& team, auto k, auto v, auto q) {
     team.allow_tf32(TF32);
     Softmax softmax{SCALE_FIRST ? pk::log2_e : args.scoring.scale * pk::log2_e, sizeof(ELEMENT) == 4};
-    if (PAGE_SIZE && job.has_bad_page(args)) softmax.total = Softmax::PerRow(pk::not_a_number());
+    if ((KEY_COUNTS && job.has_lost_keys) || (PAGE_SIZE && job.has_bad_page(args)))
+      softmax.total = Softmax::PerRow(pk::not_a_number());
     Scores s;
     Team::Operand<ELEMENT, QUERIES, KEYS> p;
     Team::Tile<float, QUERIES, VALUE_SIZE> o = {};

@@ -44,6 +44,7 @@ struct Job {
   int first_head, first_row, end_row, split, slice;
   int key_origin, key_end;  // tiles are counted from the origin
   Route route;
+  int has_lost_keys;
 
   static PK_DEVICE Job describe(const Args& args, pk::uint32 number) {
     const pk::uint32 splits = SPLIT ? args.splits : 1;
@@ -58,6 +59,7 @@ struct Job {
     Job job{slot.sequence, turn.head * heads_in_tile, pk::max(first, 0), pk::min(first + QUERIES, all_rows),
             int(number / SLICES % splits), int(number % SLICES)};
     if (job.rows() <= 0) return job;
+    job.has_lost_keys = args.sequences.has_lost_keys(job.sequence);
 
     const Span seen = args.sequences.keys_seen(job.sequence, job.query(0), job.query(pk::min(job.rows(), QUERIES) - 1));
     // Pages before a window may have been freed, so its first tile starts as late as it can.

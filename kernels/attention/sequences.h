@@ -59,6 +59,12 @@ struct Sequences {
     return PACKED ? key_parts().size(sequence.number + 1) : keys;
   }
 
+  // Whether its count says that it has keys for which there is no room.
+  PK_DEVICE bool has_lost_keys(const Sequence& sequence) const {
+    const bool exists = !PACKED || is_sequence(sequence.number + 1);
+    return KEY_COUNTS && exists && *key_counts.at(sequence.number) > sequence.keys;
+  }
+
   // By any of the queries from `first` to `last`.
   PK_DEVICE Span keys_seen(const Sequence& sequence, int first, int last) const {
     return {WINDOW ? pk::max(first + sequence.shift - left, 0) : 0,

@@ -7,17 +7,18 @@ namespace pk {
 // Starts copying `rows` rows of `cols` elements. Strides are in elements.
 template <class T>
 PK_DEVICE void memcpy_async(T* to, int to_stride, const T* from, int64 from_stride, int rows, int cols) {
-  const int thread = thread_index(0) + block_size(0) * (thread_index(1) + block_size(1) * thread_index(2));
-  const int threads = block_size(0) * block_size(1) * block_size(2);
+  const int thread = detail::thread_number(), threads = detail::thread_count();
   constexpr int unit = max(1, detail::Copier::bytes / int(sizeof(T)));
   const bool whole_units = detail::Copier::bytes % sizeof(T) == 0 && is_aligned(to, detail::Copier::bytes) &&
                            is_aligned(from, detail::Copier::bytes) && (to_stride | from_stride | cols) % unit == 0;
   if (whole_units) {
-    // Where the hardware places a wave's units side by side, a wave must stay within one row.
-    const int per_row = ceil_div(cols / unit, detail::Copier::adjacent_lanes) * detail::Copier::adjacent_lanes;
-    for (int i = thread; i < rows * per_row; i += threads) {
-      const int row = i / per_row, col = i % per_row * unit;
-      if (col < cols) detail::Copier::start(to + row * to_stride + col, from + row * from_stride + col);
+    // Where the hardware places a wave's units side by side, each wave takes one piece of one row at a time.
+    // A last wave that is short of lanes takes none, unless it is the only one.
+    const int lanes = min(+detail::Copier::adjacent_lanes, threads), groups = threads / lanes;
+    const int per_row = ceil_div(cols / unit, lanes), group = thread / lanes;
+    for (int i = group; group < groups && i < rows * per_row; i += groups) {
+      const int row = i / per_row, col = (i % per_row * lanes + thread % lanes) * unit;
+      detail::Copier::start(to + row * to_stride + col, from + row * from_stride + col, col < cols);
     }
   } else {
     for (int i = thread; i < rows * cols; i += threads)

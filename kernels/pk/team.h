@@ -31,8 +31,8 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
   // A block may hold several teams, each with its own scratch.
   PK_DEVICE explicit Team(Scratch& scratch)
-      : wave_(wave_index() % waves), lane_(thread_index() % wave_size), scratch_(scratch.bytes[wave_]),
-        engine_(Atom(lane_, scratch_), wave_) {}
+      : wave_(detail::uniform_wave_index() % waves), lane_(thread_index() % wave_size),
+        scratch_(scratch.bytes[wave_]), engine_(Atom(lane_, scratch_), wave_) {}
 
   // The same waves in another grid.
   template <class Other> PK_DEVICE Other regrouped() const {

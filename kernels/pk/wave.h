@@ -1,10 +1,28 @@
-// Talking to the other lanes of a wave. Every lane of the wave must make the call.
+// Talking to the other lanes of a wave. Every lane must take part in a shuffle, which the host back end checks.
 #pragma once
 
 namespace pk {
 
-// This wave's number in a one-dimensional block.
-PK_DEVICE int wave_index() { return detail::uniform(thread_index() / wave_size); }
+namespace detail {
+
+PK_DEVICE int thread_number() {
+  return thread_index(0) + block_size(0) * (thread_index(1) + block_size(1) * thread_index(2));
+}
+PK_DEVICE int thread_count() { return block_size(0) * block_size(1) * block_size(2); }
+
+// wave_index() in a one-dimensional block, which the compiler knows to be the same in all lanes. All must ask.
+PK_DEVICE int uniform_wave_index() { return uniform(thread_index() / wave_size); }
+
+#if !defined(PK_CHECKS_SHUFFLES)
+struct CallSite {};
+PK_DEVICE CallSite here() { return {}; }
+PK_DEVICE void expect_whole_wave(CallSite, int = 1) {}
+#endif
+
+}  // namespace detail
+
+// This wave's number in its block. A lane may ask by itself.
+PK_DEVICE int wave_index() { return uint32(detail::thread_number()) / wave_size; }
 
 // The same value, but the compiler cannot tell: work on it is not hoisted, nor shared with earlier work.
 PK_DEVICE uint32 opaque(uint32 value) {
@@ -12,11 +30,13 @@ PK_DEVICE uint32 opaque(uint32 value) {
   return value;
 }
 
-template <class T> PK_DEVICE T shuffle(T value, int from_lane) {
+template <class T> PK_DEVICE T shuffle(T value, int from_lane, detail::CallSite site = detail::here()) {
+  detail::expect_whole_wave(site);
   return bit_cast<T>(detail::shuffle(bit_cast<uint32>(value), from_lane));
 }
 
-template <class T> PK_DEVICE T shuffle_xor(T value, int lane_mask) {
+template <class T> PK_DEVICE T shuffle_xor(T value, int lane_mask, detail::CallSite site = detail::here()) {
+  detail::expect_whole_wave(site);
   return bit_cast<T>(detail::shuffle_xor(bit_cast<uint32>(value), lane_mask));
 }
 
@@ -31,13 +51,17 @@ struct Min {
 };
 
 // Combines `value` over each aligned group of `lanes` lanes, a power of two. Every lane gets its group's result.
-template <class T, class Op> PK_DEVICE T wave_reduce(T value, Op op, int lanes = wave_size) {
+template <class T, class Op>
+PK_DEVICE T wave_reduce(T value, Op op, int lanes = wave_size, detail::CallSite site = detail::here()) {
 #if defined(PK_HAS_WAVE_MAXIMUM)
   if constexpr (is_same<T, uint32> && is_same<Op, Max>)
     if (lanes == wave_size) return detail::wave_maximum(value);
 #endif
-  PK_UNROLL for (int mask = 1; mask < wave_size; mask *= 2)
-    if (mask < lanes) value = op(value, shuffle_xor(value, mask));
+  PK_UNROLL for (int mask = 1; mask < wave_size; mask *= 2) {
+    if (mask >= lanes) continue;
+    detail::expect_whole_wave(site, 2 * mask);
+    value = op(value, bit_cast<T>(detail::shuffle_xor(bit_cast<uint32>(value), mask)));
+  }
   return value;
 }
 

@@ -65,6 +65,8 @@ def attention(
         slopes = None if alibi_slopes is None else alibi_slopes.expand(sequences, -1)[n]
         survivors = None if seed is None else kept(seed, n, shape, dropout_p)
         out[rows], lse[rows] = _one_sequence(q[rows], keys, values, options, own_mask, sinks, slopes, survivors)
+        if count is not None and count > len(keys):  # tokens were lost for want of room
+            out[rows], lse[rows] = out[rows] * torch.nan, lse[rows] * torch.nan
     return (out, lse.mT) if return_lse else out
 
 

@@ -39,15 +39,17 @@ def leading_keys_hidden(trial: Trial) -> None:
 
 
 def wrong_indices(trial: Trial) -> None:
-    """Lengths are clamped, a bad page spoils its own sequence alone, and offsets never lead outside."""
+    """A bad page or a length past the capacity spoils its own sequence alone, and offsets never lead outside."""
     (q, k, v), options = problem(trial, Tq=1, H=4, Hkv=1, kv_lens=(40, 40, 40), page=16, index=torch.int64)
     expected = attention(q, k, v, **options)
     options["block_table"][0, 1], options["block_table"][2, 0], expected[::2] = 2**32, -1, torch.nan
     require_equal(attention(q, k, v, **options), expected)
 
-    q, k, v = dense(trial, B=2, Tq=3, Tk=40)
-    wild, clamped = (trial.tensor(lengths, torch.int32) for lengths in ([-5, 2**31 - 1], [0, 40]))
-    require_equal(attention(q, k, v, kv_lens=wild), trial.compare(attention, q, k, v, kv_lens=clamped))
+    q, k, v = dense(trial, B=4, Tq=3, Tk=40)
+    wild, tame = (trial.tensor(lengths, torch.int32) for lengths in ([-5, 40, 41, 2**31 - 1], [0, 40, 40, 40]))
+    expected = trial.compare(attention, q, k, v, kv_lens=tame)
+    expected[2:] = torch.nan
+    require_equal(trial.compare(attention, q, k, v, kv_lens=wild), expected)
     offsets = trial.tensor([0, 2**31 - 1, -7, 2, 1], torch.int32)
     attention(q[0], k[0], v[0], cu_seqlens_q=offsets, cu_seqlens_k=offsets.flip(0))
     trial.check_guards()
@@ -72,7 +74,7 @@ def very_low_scores(trial: Trial, level: float) -> None:
     """All scores carry one huge offset, which must cancel exactly."""
     q, k, v = dense(trial, Tq=20, Tk=150)
     q[..., 0], k[..., 0] = level**0.5, -(level**0.5)
-    q[..., 1:] = 0
+    q[..., 1:] = k[..., 1:] = 0  # on RDNA 3, even the signs of zero products would set the scores apart
     out = attention(q, k, v, scale=1.0)
     q[..., 0] = 0
     require_equal(out, trial.compare(attention, q, k, v, scale=1.0))
