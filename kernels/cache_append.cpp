@@ -13,17 +13,20 @@ struct Args {
   pk::Tensor<const LENGTH, 1> lengths;      // [B]: where each sequence's first new token goes
   pk::Tensor<const PAGE, 2> pages;          // [B, most pages]; without it, sequence b has page b alone
   pk::Tensor<const ANGLE, 2> cos, sin;      // [P, R / 2]; optional
+  pk::Tensor<LENGTH, 1> ends;               // [B]: the new lengths, or one past the capacity if a token had no room
 };
 
 PK_KERNEL(cache_append, Args, pk::NoShared, threads, 1) {
-  const pk::uint32 tokens = args.k.size[1], heads = args.k.size[2];
-  const int batch = pk::block_index() / tokens, token = pk::block_index() % tokens;
+  const pk::uint32 tokens = args.k.size[1], heads = args.k.size[2], blocks = pk::max(tokens, 1u);
+  const int batch = pk::block_index() / blocks, token = pk::block_index() % blocks;
 
-  // No index was checked, so a token that has no place in the cache is dropped.
+  // No index was checked, so a token that has no place in the cache is not written.
   const bool is_paged = args.pages.size[0] != 0;
   const pk::int64 page_size = args.k_cache.size[1], capacity = page_size * (is_paged ? args.pages.size[1] : 1);
   const pk::int64 length = *args.lengths.at(batch);
-  if (length < -token || length >= capacity - token) return;
+  if (token == 0 && pk::thread_index() == 0)
+    *args.ends.at(batch) = length >= 0 && length <= capacity - tokens ? length + tokens : capacity + 1;
+  if (tokens == 0 || length < -token || length >= capacity - token) return;
   const pk::int64 position = length + token, row = position % page_size;
   const pk::int64 page = is_paged ? pk::int64(*args.pages.at(batch, position / page_size)) : batch;
   if (page < 0 || page >= args.k_cache.size[0]) return;

@@ -201,12 +201,31 @@ def test_a_wrong_row_gives_nan_and_writes_nothing(trial, capacity):
     require_equal(given["k_cache"], expected_cache)
 
 
+@pytest.mark.parametrize(
+    ("kind", "capacity"), [("dense", 20), ("paged", 32), ("rows", 32), ("rows", 20), ("leftpad", 20)]
+)
+def test_a_full_cache_loses_no_token_in_silence(trial, kind, capacity):
+    given = cache_problem(trial, kind, capacity, rotary=False)
+    for name in ("k_cache", "v_cache"):
+        given[name].nan_to_num_()
+    expected, before = outcome(fa.flash_attn_with_kvcache, given)[0], given["k_cache"].clone()
+    expected[0] = torch.nan
+    with pytest.raises(ValueError, match=f"3 new tokens do not fit a cache that holds {capacity}"):
+        fa.flash_attn_with_kvcache(**{**given, "cache_seqlens": capacity - 2})
+    require_equal(given["k_cache"], before)
+    for length in (capacity - 2, capacity, 2**31 - 1, -1):
+        given["cache_seqlens"][0] = length
+        require_equal(outcome(fa.flash_attn_with_kvcache, given)[0], expected)
+    given["cache_seqlens"][0] = capacity - 3
+    require_twin_agrees(trial, given)
+
+
 def test_checked_indices(trial, monkeypatch):
     monkeypatch.setattr(checks, "reads_indices", lambda: True)
     given = cache_problem(trial, "paged", rotary=False)
     require_twin_agrees(trial, given)
     with pytest.raises(ValueError, match=r"cache_seqlens\[0\] must be from 0 to 29, got 30"):
-        fa.flash_attn_with_kvcache(**{**given, "cache_seqlens": 30})
+        fa.flash_attn_with_kvcache(**{**given, "cache_seqlens": torch.full_like(given["cache_seqlens"], 30)})
     given["block_table"][0, 1] = 4
     with pytest.raises(ValueError, match=r"block_table.*\[0, 1\] must be from 0 to 3, got 4"):
         fa.flash_attn_with_kvcache(**given)

@@ -83,12 +83,15 @@ def flash_attn_with_kvcache(
         )  # fmt: skip
 
     checks.rank("q", q, ("B", "Tq", "H", "D"))
-    if is_uniform and cache_seqlens is not None:
-        cache_seqlens = _for_each_sequence(cache_seqlens, q)
+    length = cache_seqlens if is_uniform else None
+    if length is not None:
+        cache_seqlens = _for_each_sequence(length, q)
     cache = _Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     _check_cache(q, cache, alibi_slopes)
     _check_new(q, k, v, rotary_cos, rotary_sin, cache_seqlens)
     checks.same_device(**tensors)
+    if length is not None:
+        _check_room(cache, length, k)
     if not torch.compiler.is_compiling() and checks.reads_indices():
         _check_values(cache)
 
@@ -100,8 +103,9 @@ def flash_attn_with_kvcache(
             q = rope(q, rotary_cos, rotary_sin, positions=positions, interleaved=rotary_interleaved)
         if k is not None:
             pages = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
-            cache_append(k_cache, v_cache, k, v, cache_seqlens, pages, rotary_cos, rotary_sin, rotary_interleaved)
-            cache = _Cache(k_cache, v_cache, cache_seqlens + k.shape[1], cache.rows, cache.starts, cache.table)
+            rotary = (rotary_cos, rotary_sin, rotary_interleaved)
+            ends = cache_append(k_cache, v_cache, k, v, cache_seqlens, pages, *rotary)
+            cache = _Cache(k_cache, v_cache, ends, cache.rows, cache.starts, cache.table)
         with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):  # which would copy the whole cache
             out, lse = _attend(q, cache, {**options, "return_lse": True})
     return (out, lse) if return_softmax_lse else out
@@ -138,7 +142,7 @@ def _attend(q: torch.Tensor, cache: _Cache, options: dict[str, Any]) -> Any:
     out, lse = attention(
         q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_seqlens_q=numbers * q.shape[1],
         cu_seqlens_k=numbers * capacity + torch.nn.functional.pad(starts, (0, 1)),
-        kv_lens=lengths.clamp(max=capacity) - starts, **options,
+        kv_lens=(lengths.clamp(min=0) - starts).masked_fill(lengths > capacity, 2**31 - 1), **options,
     )  # fmt: skip
     return out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
 
@@ -175,6 +179,15 @@ def _check_cache(q: torch.Tensor, cache: _Cache, alibi_slopes: torch.Tensor | No
     validation.check(q, like_k, like_v, Extras(alibi_slopes=alibi_slopes))
 
 
+def _check_room(cache: _Cache, length: int, new: torch.Tensor | None) -> None:
+    capacity = cache.k.shape[1] * (1 if cache.table is None else cache.table.shape[1])
+    tokens = 0 if new is None else new.shape[1]
+    if length + tokens > capacity:
+        raise ValueError(
+            f"cache_seqlens={length} and {tokens} new tokens do not fit a cache that holds {capacity} for each sequence"
+        )
+
+
 def _check_values(cache: _Cache) -> None:
     """Those that reach the ops only after they were clamped."""
     rows, capacity = cache.k.shape[:2]
@@ -189,6 +202,8 @@ def _check_values(cache: _Cache) -> None:
 def _check_new(q: torch.Tensor, k: Any, v: Any, cos: Any, sin: Any, lengths: Any) -> None:
     if (k is None) != (v is None) or (cos is None) != (sin is None):
         raise ValueError("k and v go together, and so do rotary_cos and rotary_sin: give both or neither")
+    if k is not None:
+        checks.rank("k", k, ("B", "T", "Hkv", "D"))
     if k is not None and lengths is None:
         raise ValueError("k and v need cache_seqlens, which says where in the cache they go")
     if cos is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from portakern import recording, settings
+from portakern import dispatch, recording, settings
 from portakern.kernel import Kernel
 from portakern.ops import checks, plans, registry
 
@@ -23,8 +23,10 @@ def cache_append(
     cos: torch.Tensor | None = None,
     sin: torch.Tensor | None = None,
     interleaved: bool = False,
-) -> None:
-    """Token t of sequence b goes to position lengths[b] + t. One that has no place in the cache is dropped.
+) -> torch.Tensor:
+    """Token t of sequence b goes to position lengths[b] + t. Returns the new lengths.
+
+    A token that has no room is not written. Its sequence's length is then past the capacity, so attention gives NaN.
 
     Args:
         k_cache, v_cache: [pages, page_size, Hkv, D]. Without `pages`, sequence b has page b alone.
@@ -35,11 +37,10 @@ def cache_append(
     """
     tensors = (k_cache, v_cache, k, v, lengths, pages, cos, sin)
     if registry.is_direct(*plans.present(*tensors)):
-        _run(*tensors, bool(interleaved))
         torch.autograd.graph.increment_version((k_cache, v_cache))  # as the dispatcher would
-    else:
-        _check(*tensors)
-        _op(*tensors, bool(interleaved))
+        return _run(*tensors, bool(interleaved))
+    _check(*tensors)
+    return _op(*tensors, bool(interleaved))
 
 
 def kernel(
@@ -67,13 +68,13 @@ def _check(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any,
     checks.same_device(k_cache=k_cache, v_cache=v_cache, k=k, v=v, lengths=lengths, pages=pages, cos=cos, sin=sin)
 
 
-def _run(*arguments: Any) -> None:
+def _run(*arguments: Any) -> torch.Tensor:
     tensors, interleaved = arguments[:-1], arguments[-1]
     key = (settings.current(), interleaved, *map(plans.layout_of, tensors))
-    launch = _plans.get(key) or _plans.add(key, _plan(tensors, interleaved))
+    plan = _plans.get(key) or _plans.add(key, _plan(tensors, interleaved))
     if checks.reads_indices():
         _check_values(*tensors)
-    launch(*plans.present(*tensors))
+    return plan(*plans.present(*tensors))
 
 
 def _plan(tensors: tuple[Any, ...], interleaved: bool) -> plans.Plan:
@@ -81,7 +82,14 @@ def _plan(tensors: tuple[Any, ...], interleaved: bool) -> plans.Plan:
     _, _, k, _, lengths, pages, cos, _ = tensors
     angle, page = k.dtype if cos is None else cos.dtype, torch.int32 if pages is None else pages.dtype
     chosen = kernel(k.dtype, angle, lengths.dtype, page, interleaved or cos is None)
-    return chosen.prepare(*tensors, grid=k.shape[0] * k.shape[1])
+    allocate = dispatch.site_of(k.device).allocator(tuple(lengths.shape), lengths.dtype)
+    launch = chosen.prepare(*tensors, allocate(), grid=k.shape[0] * max(k.shape[1], 1))
+
+    def plan(*tensors: torch.Tensor) -> torch.Tensor:
+        launch(*tensors, ends := allocate())
+        return ends
+
+    return plan
 
 
 def _check_values(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any) -> None:
@@ -100,6 +108,6 @@ _op = torch.library.custom_op(
     recording.of_op("cache_append", _run),
     mutates_args=("k_cache", "v_cache"),
     schema="(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? pages, Tensor? cos, "
-    "Tensor? sin, bool interleaved) -> ()",
+    "Tensor? sin, bool interleaved) -> Tensor",
 )
-_op.register_fake(recording.of_op("cache_append", lambda *_: None))
+_op.register_fake(recording.of_op("cache_append", lambda *arguments: arguments[4].new_empty(arguments[4].shape)))

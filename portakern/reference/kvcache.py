@@ -38,9 +38,8 @@ def flash_attn_with_kvcache(
     (batch, queries, heads, _), page_size = q.shape, k_cache.shape[1]
     rows = torch.arange(batch, device=q.device) if cache_batch_idx is None else cache_batch_idx
     table = rows[:, None] if block_table is None else block_table
-    ends = (
-        torch.as_tensor(page_size * table.shape[1] if cache_seqlens is None else cache_seqlens).expand(batch).tolist()
-    )
+    capacity = page_size * table.shape[1]
+    ends = torch.as_tensor(capacity if cache_seqlens is None else cache_seqlens).expand(batch).tolist()
 
     def places(n: int, begin: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
         positions = torch.arange(begin, end, device=q.device)
@@ -57,9 +56,13 @@ def flash_attn_with_kvcache(
     for n, end in enumerate(ends):
         own_q = rotated(q[n, None], end, int(causal or options["window"] != (-1, -1)))
         if k is not None:
-            new = places(n, end, end + k.shape[1])
-            k_cache[new], v_cache[new] = rotated(k[n, None], end, 1)[0], v[n]
+            fitting = max(min(k.shape[1], capacity - end), 0)
+            new = places(n, end, end + fitting)
+            k_cache[new], v_cache[new] = rotated(k[n, None, :fitting], end, 1)[0], v[n, :fitting]
             end += k.shape[1]
+        if end > capacity:
+            out[n], lse[n] = torch.nan, torch.nan
+            continue
         used = places(n, 0 if cache_leftpad is None else int(cache_leftpad[n]), end)
         options["alibi_slopes"] = None if alibi_slopes is None else alibi_slopes.expand(batch, -1)[n]
         out[n, None], lse[n, None] = attention(

@@ -45,7 +45,7 @@ def appending(
 
 
 def appending_by_wrong_indices(trial: Trial, index: torch.dtype = torch.int32) -> None:
-    """A token with no place is dropped, and one past the rotary tables is NaN."""
+    """A token with no room leaves a length past the capacity, and one past the rotary tables is NaN."""
     info = torch.iinfo(index)
     lengths = trial.tensor([info.min, info.max, 0, 0, 0, -1, 31, 15], index)
     pages = trial.tensor([[0, 0], [0, 0], [-1, 0], [3, 0], [info.min, 0], [1, 0], [0, 2], [0, info.max]], index)
@@ -56,7 +56,8 @@ def appending_by_wrong_indices(trial: Trial, index: torch.dtype = torch.int32) -
     for cache in expected:
         cache[1, 0], cache[2, 15], cache[0, 15] = new[5, 1], new[6, 0], new[7, 0]
     expected[0][2, 15, :, :4] = torch.nan
-    cache_append(k_cache, v_cache, new, new, lengths, pages, cos, sin, True)
+    ends = cache_append(k_cache, v_cache, new, new, lengths, pages, cos, sin, True)
+    require_equal(ends, trial.tensor([33, 33, 2, 2, 2, 33, 33, 17], index))
     require_equal(k_cache, expected[0])
     require_equal(v_cache, expected[1])
 
