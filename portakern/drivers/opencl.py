@@ -99,12 +99,12 @@ def _sub_group_size(handle: Any) -> int | None:
     asked = os.environ.get("PORTAKERN_OPENCL_WAVES") or "auto"
     if asked not in ("auto", "sub_groups", "software"):
         raise ValueError(f"PORTAKERN_OPENCL_WAVES must be auto, sub_groups or software, got {asked!r}")
-    # On CPUs, PoCL's and Intel's sub-group barriers give wrong results once waves take different paths.
-    if asked == "software" or (asked == "auto" and is_cpu(handle)):
+    # Every driver that was tried gave wrong results at sub-group barriers, once waves took different paths.
+    if asked != "sub_groups":
         return None
     offered = _sub_group_sizes(handle)
     size = next((size for size in _WAVE_SIZES if size in offered), None)
-    if size is None and asked == "sub_groups":
+    if size is None:
         raise DeviceError(f"{handle.name} has no sub-groups of 16, 32 or 64 lanes: unset PORTAKERN_OPENCL_WAVES.")
     return size
 
