@@ -20,6 +20,7 @@
 #endif
 
 #include "pk/numbers.h"
+#include "pk/operand.h"
 #include "pk/wave.h"
 #include "pk/tensor.h"
 #include "pk/entry.h"
@@ -36,9 +37,9 @@
 #include "pk/memcpy_async.h"
 
 // Whether blocks can talk to each other: defines pk::cluster_limit.
-#if defined(PK_COPY_TMA) && defined(PK_PLATFORM_HOST)
+#if PK_CLUSTER_LIMIT > 1 && defined(PK_PLATFORM_HOST)
 #include "host/cluster.h"
-#elif defined(PK_COPY_TMA)
+#elif PK_CLUSTER_LIMIT > 1
 #include "nvidia/cluster.h"
 #else
 #include "common/no_cluster.h"
@@ -74,6 +75,7 @@ using Multiplier = WaveMultiplier;
 #include "pk/team.h"
 #include "pk/source.h"
 #include "pk/ring.h"
+#include "pk/software_pipeline.h"
 #include "pk/chiplets.h"
 
 // Who fills the rings, and when: defines pk::Pipeline.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,16 +25,32 @@ class Packed:
     data: bytearray
     extents: list[Extent] = field(default_factory=list)  # one for each tensor
     maps: list[tuple[int, int, MapLayout]] = field(default_factory=list)  # byte offset, its address word, layout
+    given: list[str] = field(default_factory=list)  # their names
+    absent: list[str] = field(default_factory=list)  # the names of the tensors that were None
     counter_word: int | None = None
     jobs: int | None = None
 
 
+def in_order(kernel: str, manifest: Manifest, positional: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+    """One value for each parameter."""
+    if not named:
+        if len(positional) != len(manifest.parameters):
+            raise TypeError(f"{kernel} takes {len(manifest.parameters)} arguments, got {len(positional)}")
+        return list(positional)
+    names = [parameter.name for parameter in manifest.parameters[len(positional) :]]
+    if not all(names):
+        raise TypeError(f"{kernel} takes arguments by name only where PK_FIELDS declares them, got {', '.join(named)}")
+    if unknown := [name for name in named if name not in names]:
+        raise TypeError(f"{kernel} got {', '.join(unknown)}, but what it has left to take is: {', '.join(names)}")
+    if missing := [name for name in names if name not in named]:
+        raise TypeError(f"{kernel} lacks its arguments {', '.join(missing)}")
+    return [*positional, *(named[name] for name in names)]
+
+
 def pack(kernel: str, manifest: Manifest, arguments: Sequence[Any]) -> Packed:
-    if len(arguments) != len(manifest.parameters):
-        raise TypeError(f"{kernel} takes {len(manifest.parameters)} arguments, got {len(arguments)}")
     packed = Packed(bytearray(manifest.size))
     for position, (parameter, value) in enumerate(zip(manifest.parameters, arguments, strict=True)):
-        name = f"argument {position} of {kernel}"
+        name = f"argument {parameter.name or position} of {kernel}"
         if parameter.kind == Kind.SCALAR:
             packed.data[parameter.offset : parameter.offset + parameter.size] = _scalar(name, parameter.dtype, value)
         elif parameter.kind == Kind.JOBS:
@@ -42,6 +58,9 @@ def pack(kernel: str, manifest: Manifest, arguments: Sequence[Any]) -> Packed:
             packed.counter_word, packed.jobs = parameter.offset // 8, int(value)
         elif value is not None:
             _pack_tensor(packed, name, parameter, value)
+            packed.given.append(parameter.name)
+        else:
+            packed.absent.append(parameter.name)
     return packed
 
 

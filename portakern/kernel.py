@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from portakern import arguments, arrays, compilers, dispatch, locks, manifest, recording, targets
+from portakern import arguments, arrays, compilers, dispatch, launch, locks, manifest, recording, sources, targets
 from portakern.cache import Binary
 from portakern.drivers.base import Function, Geometry
 from portakern.drivers.gpu import Gpu
@@ -18,10 +18,11 @@ from portakern.errors import CompileError
 from portakern.launch import Launch
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_LIBRARY_INCLUDE = re.compile(r"""^[ \t]*#[ \t]*include[ \t]*[<"](lib/\w+\.h)[>"]""", re.M)
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = 1024
 
-_C_TYPES = {
+C_TYPES = {
     torch.float16: "pk::half",
     torch.bfloat16: "pk::bfloat16",
     torch.float32: "float",
@@ -51,8 +52,10 @@ class Kernel:
         macros = "".join(f"#define {_identifier('a define', k)} {_macro_text(k, v)}\n" for k, v in self.defines.items())
         undo = "".join(f"#undef {macro}\n" for macro in self.defines)
         body = source.removeprefix("\ufeff")
-        # The header comes first, so that a define called T or N cannot reach into its templates.
-        self._text = f'#include <portakern.h>\n{macros}#line 1 "{name}.cpp"\n{body}\n\n{undo}PK_MANIFEST({name})\n'
+        # Our headers come first, so that a define called T or N cannot reach into their templates.
+        library = [name for name in _LIBRARY_INCLUDE.findall(body) if (sources.KERNELS / name).is_file()]
+        headers = "".join(f"#include <{name}>\n" for name in ("portakern.h", *library))
+        self._text = f'{headers}{macros}#line 1 "{name}.cpp"\n{body}\n\n{undo}PK_MANIFEST({name})\n'
         self.source = body
         self._loaded: dict[tuple[object, targets.Target], tuple[Function, manifest.Manifest]] = {}
         self._lock = locks.Lock()
@@ -60,41 +63,49 @@ class Kernel:
     @recording.of_kernel(when_only_described=None)
     def __call__(
         self,
+        /,
         *args: Any,
         grid: int | Sequence[int] | None = None,
         block: int | Sequence[int] | None = None,
         shared_bytes: int = 0,
+        **named: Any,
     ) -> None:
-        """Queues the kernel on the current stream of its tensors' device.
+        """Queues the kernel on the current stream of its tensors' device. What PK_FIELDS declares may go by name.
 
         `block` defaults to PK_KERNEL's thread count, and `grid` to what a pk::Jobs argument needs.
         `shared_bytes` is dynamic shared memory beyond what PK_KERNEL declares.
         """
-        with arrays.stream_of(next((value for value in args if arrays.is_array(value)), None)):
-            values = [arrays.to_tensor(f"argument {n}", a) if arrays.is_array(a) else a for n, a in enumerate(args)]
-            launch = self.prepare(*values, grid=grid, block=block, shared_bytes=shared_bytes)
-            for n, parameter in enumerate(self._load(self._site(values))[1].parameters):
-                if parameter.writable and arrays.is_array(args[n]):
-                    arrays.to_tensor(f"argument {n}", args[n], written=True)
-            launch(*(value for value in values if isinstance(value, torch.Tensor)))
+        given: dict[Any, Any] = dict(enumerate(args)) | named
+        with arrays.stream_of(next(filter(arrays.is_array, given.values()), None)):
+            values = {n: arrays.to_tensor(f"argument {n}", a) if arrays.is_array(a) else a for n, a in given.items()}
+            described = self._load(self._site(values.values()))[1]
+            keys = arguments.in_order(self.name, described, range(len(args)), {name: name for name in named})
+            ordered = [values[key] for key in keys]
+            start = self.prepare(*ordered, grid=grid, block=block, shared_bytes=shared_bytes)
+            for key, parameter in zip(keys, described.parameters, strict=True):
+                if parameter.writable and arrays.is_array(given[key]):
+                    arrays.to_tensor(f"argument {key}", given[key], written=True)
+            start(*(value for value in ordered if isinstance(value, torch.Tensor)))
 
-    @recording.of_kernel(when_only_described=lambda *tensors: None)
+    @recording.of_kernel(when_only_described=lambda *tensors, **named: None)
     def prepare(
         self,
+        /,
         *args: Any,
         grid: int | Sequence[int] | None = None,
         block: int | Sequence[int] | None = None,
         shared_bytes: int = 0,
         leaves_room: bool = False,
+        **named: Any,
     ) -> Launch:
         """Does all of a call but the launch, which can then be repeated cheaply on other tensors of these shapes.
 
         With `leaves_room`, this kernel gives up its first-level cache from now on, so that a kernel that needs
         that memory as shared memory can start beside it.
         """
-        site = self._site(args)
+        site = self._site([*args, *named.values()])
         function, described = self._load(site)
-        packed = arguments.pack(self.name, described, args)
+        packed = arguments.pack(self.name, described, arguments.in_order(self.name, described, args, named))
         if grid is None and packed.jobs is not None:
             at_once = site.device.multiprocessors * max(described.resident_blocks, 1)
             grid = min(packed.jobs, at_once) if site.target.persistent_blocks else packed.jobs
@@ -105,7 +116,7 @@ class Kernel:
             leaves_room,
         )
         _check_limits(geometry, described, site.target)
-        return Launch(site.device, function, described, packed, geometry)
+        return launch.prepare(site.device, function, described, packed, geometry)
 
     def build(self, target: targets.Target | str, compiler: compilers.Compiler | None = None) -> Binary:
         """Compiles for a target that need not be present, by default with its vendor's compiler."""
@@ -129,7 +140,7 @@ class Kernel:
             return f"the source must define a kernel called {self.name}, whose parameters Python can pass\n"
         return f"{self.name}.cpp:{number}: {lines[number - 1].strip()}\n"
 
-    def _site(self, args: Sequence[Any]) -> dispatch.Site:
+    def _site(self, args: Iterable[Any]) -> dispatch.Site:
         devices = {value.device for value in args if isinstance(value, torch.Tensor)}
         if len(devices) != 1:
             found = ", ".join(sorted(map(str, devices))) or "no tensor"
@@ -155,8 +166,8 @@ def _identifier(what: str, text: object) -> str:
 
 
 def _macro_text(name: str, value: Any) -> str:
-    if isinstance(value, torch.dtype) and value in _C_TYPES:
-        return _C_TYPES[value]
+    if isinstance(value, torch.dtype) and value in C_TYPES:
+        return C_TYPES[value]
     if hasattr(value, "__index__"):
         return str(int(value)) if value >= 0 else f"({int(value)})"
     if isinstance(value, float):

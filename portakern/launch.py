@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import keyword
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from portakern.arguments import Packed
 from portakern.drivers.base import Device, Function, Geometry
 from portakern.manifest import Manifest
+
+Launch = Callable[..., None]
 
 _ALIGNMENT = 64  # a tensor map's
 
@@ -28,50 +33,58 @@ class _Frame:
         self.map_movers: list[tuple[int, Callable[[int], object]]] = []
 
 
-class Launch:
-    """Call it with the tensors alone, in order, leaving out those that were None. It checks nothing:
+def prepare(device: Device, function: Function, manifest: Manifest, packed: Packed, geometry: Geometry) -> Launch:
+    """The launch takes the tensors alone: by name, or in order and without those that were None. It checks nothing:
     they must have the shapes, strides, dtypes, device and 16-byte alignment of the ones it was prepared with."""
+    start = function.launcher(geometry, packed.extents) if all(geometry.grid) else _do_nothing
+    counter_word = packed.counter_word if (packed.jobs or 0) > geometry.grid[0] else None
 
-    def __init__(
-        self, device: Device, function: Function, manifest: Manifest, packed: Packed, geometry: Geometry
-    ) -> None:
-        self._device, self._function, self._manifest, self._packed = device, function, manifest, packed
-        self._address_words = list(enumerate(extent.word for extent in packed.extents))
-        self._draws_jobs = packed.jobs is not None and packed.jobs > geometry.grid[0]
-        self._is_simple = not (packed.maps or self._draws_jobs)
-        self._start = function.launcher(geometry, packed.extents) if all(geometry.grid) else _do_nothing
-        self._idle_frames: list[_Frame] = []
-
-    def __call__(self, *tensors: torch.Tensor) -> None:
-        try:
-            frame = self._idle_frames.pop()
-        except IndexError:
-            frame = _Frame(self._manifest, self._packed.data)
-        words = frame.words
-        for n, word in self._address_words:  # making a zip would take longer than this loop
-            words[word] = tensors[n].data_ptr()
-        if self._is_simple:
-            self._start(frame.parameters)
-        else:
-            self._start_pipeline(frame)
-        self._idle_frames.append(frame)
-
-    def _start_pipeline(self, frame: _Frame) -> None:
+    def start_pipeline(frame: _Frame) -> None:
         words = frame.words
         for word, move in frame.map_movers:
             move(words[word])
         if not frame.map_movers:
             frame.map_movers = [
-                (word, self._device.tensor_map(frame.address + offset, layout, words[word]))
-                for offset, word, layout in self._packed.maps
+                (word, device.tensor_map(frame.address + offset, layout, words[word]))
+                for offset, word, layout in packed.maps
             ]
-        if self._draws_jobs and self._packed.counter_word is not None:
-            address = self._function.idle_counter()
+        if counter_word is not None:
+            address = function.idle_counter()
             if address is None:
-                counter = torch.zeros(1, dtype=torch.int32, device=self._device.torch_device)
+                counter = torch.zeros(1, dtype=torch.int32, device=device.torch_device)
                 address = counter.data_ptr()
-            words[self._packed.counter_word] = address
-        self._start(frame.parameters)
+            words[counter_word] = address
+        start(frame.parameters)
+
+    is_simple = not packed.maps and counter_word is None
+    words = tuple(extent.word for extent in packed.extents)
+    make = _launch_maker(tuple(packed.given), words, tuple(packed.absent), is_simple)
+    return make([], lambda: _Frame(manifest, packed.data), start if is_simple else start_pipeline)
+
+
+@functools.cache
+def _launch_maker(given: tuple[str, ...], words: tuple[int, ...], absent: tuple[str, ...], is_simple: bool) -> Any:
+    """Python itself binds names to a function's parameters faster than any loop could, so the function is written."""
+
+    def is_usable(name: str) -> bool:
+        return name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("_")
+
+    names = [name if is_usable(name) else f"_{n}" for n, name in enumerate(given)]
+    ignored = [f"{name}=None" for name in absent if is_usable(name)]
+    lines = [
+        "def make(_idle, _new_frame, _start):",
+        f"    def launch({', '.join([*names, *(['*', *ignored] if ignored else [])])}):",
+        "        try: _frame = _idle.pop()",
+        "        except IndexError: _frame = _new_frame()",
+        "        _words = _frame.words",
+        *(f"        _words[{word}] = {name}.data_ptr()" for name, word in zip(names, words, strict=True)),
+        f"        _start(_frame{'.parameters' if is_simple else ''})",
+        "        _idle.append(_frame)",
+        "    return launch",
+    ]
+    namespace: dict[str, Any] = {}
+    exec("\n".join(lines), namespace)
+    return namespace["make"]
 
 
 def _do_nothing(parameters: int) -> None:

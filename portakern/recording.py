@@ -58,8 +58,8 @@ def of_kernel(when_only_described: Any) -> Callable[[_Method], _Method]:
 
     def wrap(method: Any) -> Any:
         @functools.wraps(method)
-        def recorded(kernel: Any, *args: Any, **options: Any) -> Any:
-            is_described = any(isinstance(x, torch.Tensor) and _has_no_values(x) for x in args)
+        def recorded(kernel: Any, /, *args: Any, **options: Any) -> Any:
+            is_described = any(isinstance(x, torch.Tensor) and _has_no_values(x) for x in (*args, *options.values()))
             result = when_only_described if is_described else method(kernel, *args, **options)
             _note(kernel.name, kernel.defines, kernel.source)
             return result

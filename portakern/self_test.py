@@ -9,10 +9,9 @@ from collections.abc import Callable
 
 import torch
 
-from portakern import arguments, manifest, sources
+from portakern import arguments, launch, manifest, sources
 from portakern.drivers.base import Device, Geometry
 from portakern.errors import DeviceError
-from portakern.launch import Launch
 from portakern.targets import Target
 
 KERNEL = "fragment_matmul"
@@ -20,12 +19,12 @@ KERNEL = "fragment_matmul"
 ELEMENTS = {torch.float16: "pk::half", torch.bfloat16: "pk::bfloat16", torch.int8: "pk::int8"}
 
 
-def is_product_right(dtype: torch.dtype, where: torch.device, launch: Callable[..., None]) -> bool:
-    """`launch` runs one block of KERNEL on the tensors it is given."""
+def is_product_right(dtype: torch.dtype, where: torch.device, start: Callable[..., None]) -> bool:
+    """`start` runs one block of KERNEL on the tensors it is given."""
     generator, total = torch.Generator().manual_seed(0), torch.int32 if dtype == torch.int8 else torch.float32
     a, b, c = (torch.randint(-9, 10, (16, cols), generator=generator, device="cpu") for cols in (64, 64, 16))
     results = [c.to(total).to(where), torch.zeros_like(c, dtype=total).to(where)]
-    launch(a.to(dtype).to(where), b.to(dtype).to(where), *results)
+    start(a.to(dtype).to(where), b.to(dtype).to(where), *results)
     return all(error_share(result.cpu(), a, b, c) <= 1 for result in results)
 
 
@@ -41,7 +40,7 @@ def error_share(result: torch.Tensor, a: torch.Tensor, b: torch.Tensor, c: torch
 
 
 def build(device: Device, target: Target, dtype: torch.dtype) -> bytes:
-    text = f"#define ELEMENT {ELEMENTS[dtype]}\n{sources.kernel_source(KERNEL)}\nPK_MANIFEST({KERNEL})\n"
+    text = f"#define ELEMENT {ELEMENTS[dtype]}\n{sources.self_test_source(KERNEL)}\nPK_MANIFEST({KERNEL})\n"
     return device.compiler().build(text, target).image
 
 
@@ -60,7 +59,7 @@ def _one_block(device: Device, image: bytes) -> Callable[..., None]:
     function = device.load(image, KERNEL, described)
     geometry = Geometry((1, 1, 1), (described.threads, 1, 1), described.shared_bytes)
 
-    def launch(*tensors: torch.Tensor) -> None:
-        Launch(device, function, described, arguments.pack(KERNEL, described, tensors), geometry)(*tensors)
+    def start(*tensors: torch.Tensor) -> None:
+        launch.prepare(device, function, described, arguments.pack(KERNEL, described, tensors), geometry)(*tensors)
 
-    return launch
+    return start

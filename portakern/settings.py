@@ -20,7 +20,7 @@ from portakern.drivers.base import Device
 if TYPE_CHECKING:
     from portakern.tuning import Trial
 
-LOWERINGS = ("auto", "alias", "mma")
+LOWERINGS = ("auto", "alias", "mma", "mma_tma")
 LEAST_SHARED_LIMIT = 48 * targets.KIB
 
 
@@ -74,7 +74,8 @@ def config(
     """Changes how kernels are lowered, inside a `with` block and on this thread. What is left out stays as it is.
 
     Args:
-        lowering: "auto"; "alias" for the vendor's wmma library; "mma" for no Hopper-only instructions.
+        lowering: "auto"; "alias" for the vendor's wmma library; "mma" for no Hopper-only instructions;
+            "mma_tma" for Hopper's copy engine and clusters without its matrix instruction.
         async_copy: False makes a GPU behave as one without asynchronous copies.
         shared_limit: the most bytes of shared memory that a block may use; at least 49152.
         emulate: a target whose lowering runs on the host for CPU tensors; "host" for none.

@@ -16,8 +16,8 @@ INCLUDE_DIRS = (KERNELS, BACKENDS)
 
 
 @functools.cache
-def kernel_source(name: str) -> str:
-    return (KERNELS / f"{name}.cpp").read_text(encoding="utf-8")
+def self_test_source(name: str) -> str:
+    return (KERNELS / "self_test" / f"{name}.cpp").read_text(encoding="utf-8")
 
 
 @functools.cache

@@ -22,6 +22,7 @@ class Target:
     generation: int = 0  # of CDNA or RDNA
     multiplies_bfloat16: bool = True  # if the matrix unit does not, bf16 and fp32 products are plain arithmetic
     chiplets: int = 1  # that take blocks in turn, each with its own cache. A wrong count costs only speed
+    cluster_limit: int = 1  # the most blocks in a pk::Cluster
 
     @property
     def matrix_types(self) -> tuple[str, ...]:
@@ -39,11 +40,6 @@ class Target:
     def persistent_blocks(self) -> bool:
         """Whether a pipeline's block stays resident and takes job after job."""
         return self.copy == "tma"
-
-    @property
-    def cluster_limit(self) -> int:
-        """The most blocks in a pk::Cluster."""
-        return 8 if self.copy == "tma" else 1
 
     @property
     def prefetches_in_registers(self) -> bool:
@@ -64,18 +60,22 @@ class Target:
             "PK_SHARED_LIMIT": self.shared_limit,
             "PK_GENERATION": self.generation,
             "PK_CHIPLETS": self.chiplets,
+            "PK_CLUSTER_LIMIT": self.cluster_limit,
             "PK_MULTIPLIES_BFLOAT16": int(self.multiplies_bfloat16),
         }
 
     def restricted(self, lowering: str = "auto", async_copy: bool = True, shared_limit: int | None = None) -> Target:
         """The same target, held back as `pk.config` asks."""
-        matrix, copy = self.matrix, self.copy
+        matrix, copy, clusters = self.matrix, self.copy, self.cluster_limit
         if matrix == "wgmma" and (lowering != "auto" or not async_copy):
-            matrix, copy = "mma", "cp_async"
+            matrix = "mma"
+        if copy == "tma" and (lowering in ("mma", "alias") or not async_copy):
+            copy, clusters = "cp_async", 1
         if lowering == "alias" and matrix != "plain":
             matrix = "alias"
         limit = min(self.shared_limit, shared_limit or self.shared_limit)
-        return replace(self, matrix=matrix, copy=copy if async_copy else "plain", shared_limit=limit)
+        copy = copy if async_copy else "plain"
+        return replace(self, matrix=matrix, copy=copy, shared_limit=limit, cluster_limit=clusters)
 
 
 HOST = Target("host", "host", 32, "plain", "plain", 64 * KIB)
@@ -88,7 +88,7 @@ TARGETS = {
         Target("sm_80", "nvidia", 32, "mma", "cp_async", 163 * KIB),
         Target("sm_86", "nvidia", 32, "mma", "cp_async", 99 * KIB),
         Target("sm_89", "nvidia", 32, "mma", "cp_async", 99 * KIB),
-        Target("sm_90a", "nvidia", 32, "wgmma", "tma", 227 * KIB),
+        Target("sm_90a", "nvidia", 32, "wgmma", "tma", 227 * KIB, cluster_limit=8),
         Target("sm_100", "nvidia", 32, "mma", "cp_async", 227 * KIB),
         Target("sm_120", "nvidia", 32, "mma", "cp_async", 99 * KIB),
         Target("gfx90a", "amd", 64, "mfma", "plain", 64 * KIB, generation=2),

@@ -9,10 +9,10 @@ from typing import Literal
 
 import torch
 
-from portakern import capabilities, self_test, settings
+from portakern import capabilities, self_test, settings, sources
 from portakern.capabilities import Capabilities
 from portakern.errors import ToolchainError
-from portakern.ops import plans
+from portakern.kernel import Kernel
 from portakern.ops.int8 import int8_matmul
 
 
@@ -62,14 +62,15 @@ def _name(dtype: torch.dtype) -> str:
 def _round_trip(where: torch.device, wave_size: int, words: int, copies: bool) -> bool:
     values = torch.arange(1, 4 * wave_size + 1, dtype=torch.int32, device=where)
     backwards, total = torch.zeros_like(values), values.new_zeros(1)
-    plans.kernel("probe", words=words, copies=copies)(values, backwards, total, grid=1)
+    Kernel(sources.self_test_source("probe"), "probe", {"WORDS": words, "COPIES": copies})(
+        values, backwards, total, grid=1
+    )
     return torch.equal(backwards, values.flip(0)) and total.item() == values.sum().item()
 
 
 def _fragments(where: torch.device, dtype: torch.dtype) -> bool:
-    return self_test.is_product_right(
-        dtype, where, functools.partial(plans.kernel(self_test.KERNEL, element=dtype), grid=1)
-    )
+    kernel = Kernel(sources.self_test_source(self_test.KERNEL), self_test.KERNEL, {"ELEMENT": dtype})
+    return self_test.is_product_right(dtype, where, functools.partial(kernel, grid=1))
 
 
 def _tiles(where: torch.device) -> bool:

@@ -9,12 +9,12 @@ from toolchains import require, require_inspection, require_rocwmma
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern import compilers, inspection, manifest, ops, targets
+from portakern import compilers, inspection, manifest, ops, sources, targets
 from portakern.cache import Binary
 from portakern.cli import app
 from portakern.compilers import hip_clang, hiprtc, nvrtc, rocwmma
 from portakern.inspection import amd, nvidia
-from portakern.ops import merge, plans
+from portakern.ops import merge
 
 # One target of each family, and how its matrix instructions begin.
 FAMILIES = {
@@ -44,7 +44,7 @@ PK_KERNEL(hungry, Args, pk::NoShared, 1024, 1) {
 
 
 def fragment_matmul(dtype=torch.float16):
-    return plans.kernel("fragment_matmul", element=dtype)
+    return pk.Kernel(sources.self_test_source("fragment_matmul"), "fragment_matmul", {"ELEMENT": dtype})
 
 
 def has(instructions, prefixes):
@@ -94,15 +94,14 @@ def test_memcpy_async_is_what_the_probe_says(name, instruction):
     assert pk.probe(name)[0].async_copy == bool(instruction)
 
 
-@pytest.mark.parametrize(("name", "is_early"), [("sm_89", False), ("sm_90a", True), ("sm_120", True)])
-def test_a_kernel_that_launches_early_waits_before_it_loads(name, is_early):
+@pytest.mark.parametrize("name", ["sm_90a", "sm_120"])
+def test_a_kernel_that_starts_early_waits_before_it_loads(name):
     target = require_inspection(name)
-    for kernel in (fragment_matmul(), merge.kernel_for_splits(torch.bfloat16)):  # the second waits itself
-        image = kernel.build(target).image
-        order = [word for word in nvidia.instructions(image) if word.startswith(("ACQBULK", "LDG", "LD."))]
-        assert manifest.read(image).launches_early == (order[0] == "ACQBULK") == is_early
-    plain = pk.Kernel('extern "C" __global__ void plain(float* x) { *x += 1; }', "plain")
-    assert not manifest.read(plain.build(target).image).launches_early
+    image = merge.kernel_for_splits(torch.bfloat16).build(target).image
+    order = [word for word in nvidia.instructions(image) if word.startswith(("ACQBULK", "LDG", "LD."))]
+    assert manifest.read(image).starts_early
+    assert order[0] == "ACQBULK"
+    assert not manifest.read(fragment_matmul().build(target).image).starts_early
 
 
 def test_turing_has_bfloat16_fragments_without_the_instruction():

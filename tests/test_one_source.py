@@ -25,7 +25,7 @@ def offences(text):
     return [found.group() for pattern in (VENDOR_WORDS, VENDOR_CODE, FIXED_WAVE) for found in pattern.finditer(text)]
 
 
-@pytest.mark.parametrize("path", KERNEL_FILES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", KERNEL_FILES, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_kernel_names_no_vendor(path):
     assert offences(path.read_text()) == []
 
@@ -35,6 +35,13 @@ def test_kernel_names_no_vendor(path):
 )
 def test_op_names_no_vendor(path):
     assert not re.findall(r"nvidia|\bamd|\bsm_\d|\bgfx|wgmma|mfma|\.vendor", path.read_text(), re.IGNORECASE)
+
+
+@pytest.mark.parametrize(
+    "path", [path for path in KERNEL_FILES if path.parent.name != "pk"], ids=lambda path: path.name
+)
+def test_scheduling_and_lane_layouts_belong_to_the_header(path):
+    assert not re.findall(r"::asynchronous|\bAtom\b|in_turn|\.x\[\w+\]\[", path.read_text())
 
 
 def test_no_kernel_hides_in_a_back_end():

@@ -21,6 +21,7 @@ EMULATED = [
 GPU_CONFIGS = {
     "auto": {},
     "mma": {"lowering": "mma"},
+    "mma_tma": {"lowering": "mma_tma"},
     "alias": {"lowering": "alias"},
     "no_async": {"async_copy": False},
     "amd_schedule": {"async_copy": False, "shared_limit": 65536},

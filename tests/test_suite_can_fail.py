@@ -7,11 +7,11 @@ import torch
 
 import portakern as pk
 from portakern import settings, sources, suite
-from portakern.ops import plans
+from portakern.ops import templates
 from portakern.suite import accuracy
 from portakern.suite.case import Trial
 
-# target, op, file, what is there, what replaces it
+# target, the cases, file, what is there, what replaces it
 FAULTS = {
     "NVIDIA lane layout": (
         "sm_80",
@@ -67,33 +67,57 @@ FAULTS = {
         "void(",
     ),
     "no barrier": ("gfx1100", "int8", "common/interleaved_pipeline.h", "    sync_block();", ""),
+    "sums not rescaled": ("host", "attention", "lib/online_softmax.h", "x *= scores_scale[at]", "x *= 1"),
+    "causal edge off by one": ("host", "attention", "attention/sequences.h", "+ right + 1,", "+ right + 2,"),
+    "delta left out": ("host", "attention/gradients", "attention/prepare.h", "C::queries] = delta", "C::queries] = 0"),
+    "second product not waited for": (
+        "sm_90a",
+        "attention",
+        "pk/software_pipeline.h",
+        "  if (lags) detail::wait_for<0>(team, second.result);",
+        "",
+    ),
+    "tiles released under a product": ("sm_90a", "int8", "pk/software_pipeline.h", "step >= lag", "step >= 0"),
+    "offsets read before the wait": (
+        "sm_90a",
+        "attention/wrong_indices",
+        "attention/forward.h",
+        "pk::await_earlier_kernels();",
+        "",
+    ),
+    "last step of a product lost": ("host", "int8", "lib/product.h", "end - begin}", "end - begin - 1}"),
+    "another block's scale": ("host", "int8", "lib/factors.h", "at(k / Block, line)", "at(k / Block, line ^ 1)"),
+    "quantiser rounds down": ("host", "int8", "lib/quantizer.h", "fma(x, factor,", "fma(x * factor - 0.5f, 1.0f,"),
+    "solve skips a block": ("host", "inverse", "lib/triangular_solve.h", "if (n > j) break", "if (n >= j) break"),
+    "row's edges not summed": ("host", "softmax", "softmax/sweep.h", "add(op, body, edges)", "add(op, body)"),
 }
 
 
 def forget_kernels():
-    for cached in (sources.header_digest, plans.kernel):
+    for cached in (sources.header_digest, templates.kernel):
         cached.cache_clear()
 
 
 @pytest.fixture
-def backends(tmp_path, monkeypatch):
-    """A copy of backends/ that kernels compile against until the test ends."""
-    copy = shutil.copytree(sources.BACKENDS, tmp_path / "backends")
-    monkeypatch.setattr(sources, "INCLUDE_DIRS", (sources.KERNELS, copy))
+def copies(tmp_path, monkeypatch):
+    """Of kernels/ and backends/, which kernels compile against until the test ends."""
+    folders = [shutil.copytree(folder, tmp_path / folder.name) for folder in sources.INCLUDE_DIRS]
+    monkeypatch.setattr(sources, "INCLUDE_DIRS", folders)
     monkeypatch.setenv("PORTAKERN_CACHE", str(tmp_path / "cache"))
     forget_kernels()
-    yield copy
+    yield folders
     forget_kernels()
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_fault_turns_the_suite_red(fault, backends):
-    target, op, file, right, wrong = FAULTS[fault]
-    text = (backends / file).read_text()
+def test_fault_turns_the_suite_red(fault, copies):
+    target, prefix, file, right, wrong = FAULTS[fault]
+    (path,) = (folder / file for folder in copies if (folder / file).exists())
+    text = path.read_text()
     assert right in text
-    (backends / file).write_text(text.replace(right, wrong))
+    path.write_text(text.replace(right, wrong))
 
-    cases = [case for case in suite.CASES if case.op == op and case.scale == suite.Scale.QUICK]
+    cases = [case for case in suite.CASES if case.id.startswith(prefix) and case.scale == suite.Scale.QUICK]
     with pk.config(emulate=target):
         failure = next((o for o in (suite.run(case, "cpu") for case in cases) if o.status == "failed"), None)
     assert failure is not None

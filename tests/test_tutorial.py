@@ -4,13 +4,14 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from toolchains import require_inspection
 
 import portakern as pk
 from portakern import inspection
 
 PAGE = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text(encoding="utf-8")
-TILED, CHECKS, PORTED = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+FUSED, TORCH_OP, TILED, CHECKS, PORTED = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 
 def run(*blocks):
@@ -31,16 +32,25 @@ def test_the_diff_ends_in_the_ported_kernel():
 @pytest.mark.parametrize("target", ["sm_80", "gfx942", "gfx1201", "alias64"])
 def test_emulated(target):
     with pk.config(emulate=target):
-        assert run(TILED, PORTED)["c"].any()
+        assert run(FUSED, TILED, PORTED)["c"].any()
+
+
+def test_the_torch_op_has_its_gradient_when_compiled():
+    names = run(FUSED, TORCH_OP)
+    x, w, bias = (names[name].float().requires_grad_() for name in ("x", "w", "bias"))
+    torch.nn.functional.gelu(x @ w.T + bias).sum().backward()
+    assert (names["leaf"].grad - x.grad).norm() < 2e-3 * x.grad.norm()
 
 
 def test_a_missing_wait_shows_on_the_emulated_hopper():
     with pytest.raises(AssertionError, match="not close"):
-        run(TILED.replace("team.wait(sum);", "").replace("torch.testing", "# "), CHECKS)
+        run(FUSED, TILED.replace("team.wait(sum);", "").replace("torch.testing", "# "), CHECKS)
 
 
 @pytest.mark.parametrize("name", ["sm_80", "sm_90a", "gfx942", "gfx950", "gfx1100"])
 def test_compiled_to_matrix_instructions(name):
-    target, names = require_inspection(name), run(TILED, PORTED)
+    target, names = require_inspection(name), run(FUSED, TILED, PORTED)
     assert inspection.inspect_kernel(names["linear_gelu"], target, "best").problems == []
+    if name != "gfx950":  # which only a bare clang builds here, and that has no erff
+        assert inspection.inspect_kernel(names["fused"], target, "best").problems == []
     assert inspection.inspect_kernel(names["matmul"], target, "any").problems == []

@@ -69,10 +69,12 @@ struct Atom : detail::KnownLayoutAtom<detail::AmdLayout> {
 
   template <class T, int N>
   PK_DEVICE void mma(Sum<T> (&sum)[elements], const Vector<T, N>& a, const Vector<T, N>& b) const {
+    constexpr detail::Format format = detail::format_of<T>;
+    static_assert(format != detail::Format::f32, "floats go as bfloat16 terms");
     constexpr bool halves = is_same<T, int8> && !(wave_size == 64 && PK_GENERATION >= 3);  // 16 at a time, not 32
     PK_UNROLL for (int w = 0; w < Vector<T, N>::words; w += Operand<T, Side::left>::words / (1 + halves)) {
-      if constexpr (is_same<T, half>) isa::product_f16(sum, b.word + w, a.word + w);
-      else if constexpr (is_same<T, bfloat16>) isa::product_bf16(sum, b.word + w, a.word + w);
+      if constexpr (format == detail::Format::f16) isa::product_f16(sum, b.word + w, a.word + w);
+      else if constexpr (format == detail::Format::bf16) isa::product_bf16(sum, b.word + w, a.word + w);
       else isa::product_i8(sum, b.word + w, a.word + w);
     }
   }

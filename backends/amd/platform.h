@@ -89,6 +89,11 @@ namespace detail {
 
 PK_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __builtin_amdgcn_ds_bpermute(4 * from_lane, value); }
 PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return shuffle(value, lane_index() ^ mask); }
+#if PK_WAVE_SIZE == 32
+PK_DEVICE uint64 ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
+#else
+PK_DEVICE uint64 ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
+#endif
 PK_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 PK_DEVICE void sync_first_threads(int) { sync_block(); }  // no block has other threads here
 PK_DEVICE void note_access(const void*, int, bool) {}
@@ -102,6 +107,13 @@ PK_DEVICE uint32 round_to_half2(float low, float high) {
 }  // namespace pk
 
 #if !defined(__HIPCC_RTC__)
+#include "common/builtin_atomics.h"
 #define __global__ __attribute__((global))
+// Those that are more than a few instructions need ROCm's device libraries, and so hipRTC.
+#define PK_MATH(name, length, count)                                                                       \
+  PK_DEVICE float name##f(PK_LIST_##count(float)) { return __builtin_##name##f(PK_LIST_##count()); }       \
+  namespace pk::detail {                                                                                   \
+  PK_DEVICE double double_##name(PK_LIST_##count(double)) { return __builtin_##name(PK_LIST_##count()); }  \
+  }
 #include "common/clang_cuda_words.h"
 #endif

@@ -1,5 +1,5 @@
 // The words that CUDA and HIP share, so that a kernel ported from either runs without their headers.
-// The platform defines __global__, __device__, __host__ and __shared__.
+// The platform defines __global__, __device__, __host__ and __shared__, and what cuda_functions.h asks for.
 #pragma once
 
 namespace pk::detail {
@@ -21,3 +21,5 @@ template <int (*Get)(int)> PK_DEVICE Axes axes() { return {unsigned(Get(0)), uns
 #define gridDim (pk::detail::axes<pk::block_count>())
 
 PK_DEVICE void __syncthreads() { pk::sync_block(); }
+
+#include "common/cuda_functions.h"

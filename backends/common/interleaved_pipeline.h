@@ -13,6 +13,8 @@ struct Progress {
 
 template <int Threads, class Walks, class... Rings> class FeedBase {
  public:
+  template <int I> using RingAt = ItemOf<I, Tuple<Rings...>>;
+
   PK_DEVICE FeedBase(Tuple<Slots<Rings>...>& slots, const Walks& walks) : slots_(slots), walks_(walks) {}
 
   template <int I> PK_DEVICE decltype(auto) newest() const {
@@ -25,7 +27,6 @@ template <int Threads, class Walks, class... Rings> class FeedBase {
 
  protected:
   static constexpr int rings = sizeof...(Rings);
-  template <int I> using RingAt = ItemOf<I, Tuple<Rings...>>;
   template <int I> using Share = VectorShare<typename RingAt<I>::Tile, Threads>;
   template <int I> static constexpr bool is_staged = RingAt<I>::stages > 0;
   template <int I> static constexpr bool is_single = ItemOf<I, Walks>::is_single;
@@ -176,14 +177,15 @@ template <class TeamType, class... Rings> class Pipeline {
  public:
   static constexpr int threads = TeamType::threads;
 
-  template <class Describe, class Plan, class Work>
-  PK_DEVICE void run(const Jobs& jobs, Describe describe, Plan plan, Work work) {
-    using Walks = decltype(plan(describe(0)));
+  template <class Describe, class Loads, class Work>
+  PK_DEVICE void run(const Jobs& jobs, Describe describe, Loads loads, Work work) {
+    using Walks = decltype(loads(describe(0)));
     using Feed = Select<detail::Copier::feeds_rings, detail::AsyncFeed<detail::Copier, threads, Walks, Rings...>,
                         detail::RegisterFeed<threads, Walks, Rings...>>;
+    await_earlier_kernels();
     if (block_index() >= jobs.count) return;
     const auto job = describe(block_index());
-    Feed feed(slots_, plan(job));
+    Feed feed(slots_, loads(job));
     TeamType team(scratch_);
     detail::call_with_readers(work, job, team, feed, CountTo<sizeof...(Rings)>{});
   }

@@ -8,6 +8,7 @@
 #define PK_MEMCPY __builtin_memcpy
 #define PK_GLOBAL_TABLE constexpr
 #define PK_CHECKS_SHUFFLES
+#define PK_HAS_EARLY_LAUNCH
 
 #define PK_ENTRY(name, Args, Shared, threads, resident_blocks) \
   extern "C" void name(const Args args) { pk_body_##name(args, *pk::dynamic_shared<Shared>()); }
@@ -20,6 +21,7 @@
   }
 
 #include "pk/base.h"
+#include "common/builtin_atomics.h"
 #include "common/software_bfloat16.h"
 #include "common/software_half.h"
 #include "host/runtime.h"
@@ -86,11 +88,7 @@ inline float exp2(float x) { return x < -126.0f ? 0.0f : __builtin_exp2f(x); }
 inline float reciprocal(float x) { return 1.0f / x; }
 
 template <class T> T atomic_add(T* to, T value) {
-  T seen, sum;
-  __atomic_load(to, &seen, __ATOMIC_RELAXED);
-  do sum = seen + value;
-  while (!__atomic_compare_exchange(to, &seen, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
-  return seen;
+  return detail::atomic_update(to, [&](T old) { return old + value; });
 }
 
 namespace detail {
@@ -122,10 +120,31 @@ inline uint32 shuffle(uint32 value, int from_lane) {
   host::meet<Shuffle::step>(mine);
   return mine.result;
 }
+struct Ballot {
+  bool vote;
+  uint64 result;
+
+  static void step(Ballot* const* lanes) {
+    uint64 votes = 0;
+    for (int l = 0; l < wave_size; ++l) votes |= uint64(lanes[l] && lanes[l]->vote) << l;
+    for (int l = 0; l < wave_size; ++l)
+      if (lanes[l]) lanes[l]->result = votes;
+  }
+};
+
+inline uint64 ballot(bool vote) {
+  Ballot mine{vote, 0};
+  host::meet<Ballot::step>(mine);
+  return mine.result;
+}
+
 inline uint32 shuffle_xor(uint32 value, int mask) { return shuffle(value, lane_index() ^ mask); }
-inline int uniform(int value, CallSite site = here()) {
-  expect_whole_wave(site);
-  return shuffle(value, 0);
+inline int uniform(int value) {
+  host::require(int(shuffle(value, 0)) == value, "a value that is said to be uniform differs between lanes");
+  return value;
+}
+inline void await_earlier_kernels() {
+  if (host::lane().grid->rehearses) host::lane().services->await(host::lane());
 }
 inline void sync_first_threads(int threads) { host::lane().services->barrier(host::lane(), 1, threads, true); }
 
@@ -143,6 +162,8 @@ inline void note_access(const void* address, int bytes, bool writes) {
 
 #if defined(PK_MATRIX_WGMMA)
 #include "host/hopper_model.h"
+#elif defined(PK_COPY_TMA)
+#include "host/tma_model.h"
 #elif defined(PK_MATRIX_MMA) || defined(PK_COPY_CP_ASYNC)
 #include "host/nvidia_model.h"
 #elif defined(PK_MATRIX_MFMA) || defined(PK_MATRIX_WMMA) || defined(PK_COPY_LDS_DIRECT)
@@ -153,4 +174,11 @@ inline void note_access(const void* address, int bytes, bool writes) {
 #define __device__
 #define __host__
 #define __shared__ thread_local  // a block's lanes all run on one system thread
+#define PK_MATH(name, length, count)                                                  \
+  extern "C" float name##f(PK_LIST_##count(float)) noexcept;                          \
+  namespace pk::detail {                                                              \
+  inline double double_##name(PK_LIST_##count(double)) { return __builtin_##name(PK_LIST_##count()); } \
+  }
 #include "common/cuda_words.h"
+
+extern "C" int printf(const char* format, ...);

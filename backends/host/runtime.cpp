@@ -13,6 +13,7 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <random>
 #include <string>
 #include <system_error>
@@ -21,6 +22,7 @@
 #include <vector>
 
 #include "host/banks.h"
+#include "host/faults.h"
 #include "host/fiber.h"
 #include "host/rendezvous.h"
 
@@ -85,7 +87,12 @@ class Worker {
     const auto after = [&](long long block) {
       return grid.cluster_blocks > 1 ? block + grid.cluster_blocks : progress.next_block++;
     };
-    for (long long block = number - grid.cluster_blocks; error_.empty() && (block = after(block)) < blocks;) {
+    const auto next = [&](long long block) {  // a rehearsal takes the first block and the last
+      return !grid.rehearses ? after(block) : block < 0 ? 0 : std::max(block + 1, blocks - 1);
+    };
+    std::optional<FaultCatcher> catcher;
+    if (grid.rehearses) catcher.emplace([] { active->fail(static_cast<Task&>(**active->current_), too_early); });
+    for (long long block = number - grid.cluster_blocks; error_.empty() && (block = next(block)) < blocks;) {
       block_[0] = block % grid.blocks[0], block_[1] = block % plane / grid.blocks[0], block_[2] = block / plane;
       random_.seed(grid.shuffle_seed + block);
       run_block();
@@ -115,9 +122,12 @@ class Worker {
       ++wave_of(task).lanes, ++wave_of(task).running;
       ready_.push_back(&task);
     }
-    active = this;
+    active = this, has_awaited_ = false;
     run_next(home_);
-    if (running_ && error_.empty()) report(deadlock());
+    if (!error_.empty() || has_awaited_) return;
+    if (running_) report(deadlock());
+    // The next kernel waits only for this one, and counts on it to have waited for those before.
+    else if (grid_->rehearses) report("the kernel starts early, and never calls pk::await_earlier_kernels()");
   }
 
   std::string deadlock() const {
@@ -258,6 +268,11 @@ class Worker {
     banks_.note(task.number / grid_->wave_size, task.number % grid_->wave_size, task.meetings, offset, bytes, writes);
   }
 
+  void await(Task& task) {
+    has_awaited_ = true;
+    run_next(task.fiber);
+  }
+
   void fail(Task& task, const char* why) {
     report((task.shuffle.file ? place_of(task) + ": " : "") + "thread " + std::to_string(task.number) + ": " + why);
     task.fiber.switch_to(home_);
@@ -278,6 +293,7 @@ class Worker {
   Rendezvous* cluster_;
   unsigned char* shared_;
   int block_[3], running_;
+  bool has_awaited_;
   Fiber home_;
   std::vector<std::unique_ptr<Task>> tasks_;
   std::vector<Wave> waves_;
@@ -292,13 +308,17 @@ class Worker {
 
 const Services Worker::services = {serve<&Worker::meet>,  serve<&Worker::barrier>, serve<&Worker::sleep>,
                                    serve<&Worker::wake>,  serve<&Worker::defer>,   serve<&Worker::land>,
-                                   serve<&Worker::gather>, serve<&Worker::access>, serve<&Worker::fail>};
+                                   serve<&Worker::gather>, serve<&Worker::access>, serve<&Worker::await>,
+                                   serve<&Worker::fail>};
 
 // Mapping a block's stacks costs more than most launches, so workers are kept.
 class WorkerPool {
  public:
-  // A fork must not copy the mutex while another thread holds it.
-  WorkerPool() { pthread_atfork([] { mutex_.lock(); }, [] { mutex_.unlock(); }, [] { mutex_.unlock(); }); }
+  // A fork must not copy a mutex while another thread holds it.
+  WorkerPool() {
+    const auto unlock = [] { mutex_.unlock(), FaultCatcher::mutex.unlock(); };
+    pthread_atfork([] { FaultCatcher::mutex.lock(), mutex_.lock(); }, unlock, unlock);
+  }
 
   std::unique_ptr<Worker> take() {
     const std::lock_guard lock(mutex_);
@@ -344,6 +364,7 @@ extern "C" __attribute__((visibility("default"))) int pk_launch(const Entry* ent
   }
   work(0);
   for (auto& helper : helpers) helper.join();
+  std::fflush(stdout);  // what the kernel printed
   for (const auto& error : errors)
     if (!error.empty()) return std::snprintf(message, capacity, "%s", error.c_str()), 1;
   return 0;

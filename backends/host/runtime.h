@@ -12,7 +12,10 @@ struct Grid {
   int workers;            // system threads that share the blocks
   int cluster_blocks;     // if above 1, there are as many workers
   unsigned shuffle_seed;  // 0 runs each wave as far ahead as it can go; others run lanes in a random order
+  int rehearses;          // runs an early kernel up to its wait, with tensors that lie where any access faults
 };
+
+constexpr const char* too_early = "the kernel touches a tensor before pk::await_earlier_kernels()";
 
 struct Lane;
 
@@ -37,6 +40,8 @@ struct Services {
   void (*gather)(Lane&, void* all, const void* mine, int bytes);
   // Counts the access if it is to shared memory.
   void (*access)(Lane&, const void* address, int bytes, bool writes);
+  // In a rehearsal: the lane has reached its wait for earlier kernels. Never returns.
+  void (*await)(Lane&);
   // Ends the launch with an error. Never returns.
   void (*fail)(Lane&, const char* why);
 };

@@ -31,10 +31,11 @@ struct MmaLayout {
   }
 };
 
-template <class T>
-constexpr isa::Input input_type = is_same<T, half>   ? isa::Input::f16
-                                  : is_same<T, int8> ? isa::Input::s8
-                                                     : isa::Input::bf16;
+template <Format> struct InputOf;  // floats go as bfloat16 terms
+template <> struct InputOf<Format::f16> { static constexpr isa::Input value = isa::Input::f16; };
+template <> struct InputOf<Format::bf16> { static constexpr isa::Input value = isa::Input::bf16; };
+template <> struct InputOf<Format::s8> { static constexpr isa::Input value = isa::Input::s8; };
+template <class T> constexpr isa::Input input_type = InputOf<format_of<T>>::value;
 
 }  // namespace detail
 

@@ -6,7 +6,7 @@
 
 namespace pk {
 
-constexpr int cluster_limit = 8;
+constexpr int cluster_limit = PK_CLUSTER_LIMIT;
 
 namespace detail {
 

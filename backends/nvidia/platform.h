@@ -9,11 +9,10 @@
 #define PK_GLOBAL_TABLE __device__ constexpr
 #define PK_SPLITS_STORES
 #define PK_HAS_PREFETCH
-#define PK_LAUNCHES_EARLY (__CUDA_ARCH__ >= 900)
 
 #define PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                                \
   extern "C" __global__ void __launch_bounds__(threads, resident_blocks) name(const __grid_constant__ Args args) { \
-    pk::detail::begin_kernel(args);                                                                           \
+    pk::detail::launch_next_kernel();                                                                         \
     pk_body_##name(args, *pk::dynamic_shared<Shared>());                                                      \
   }
 #define PK_EXPORT(name, ...) extern "C" { __device__ pk::detail::Manifest pk_manifest = __VA_ARGS__; }
@@ -78,27 +77,13 @@ PK_DEVICE int atomic_add(int* to, int value) { return atomicAdd(to, value); }
 
 namespace detail {
 
-template <class Args> PK_DEVICE auto give_hints(const Args& args, int) -> decltype(args.pk_hints()) { args.pk_hints(); }
-template <class Args> PK_DEVICE void give_hints(const Args&, long) {}
-
-template <class Args, class = void> constexpr bool waits_itself = false;
-template <class Args> constexpr bool waits_itself<Args, decltype(void(Args::pk_waits_itself))> = Args::pk_waits_itself;
-
-template <class Args, class = void> constexpr bool leaves_wait_to_pipeline = false;
-#if defined(PK_COPY_TMA)  // no other pipeline has work to do before it
-template <class Args>
-constexpr bool leaves_wait_to_pipeline<Args, decltype(void(Args::pk_waits_in_pipeline))> = Args::pk_waits_in_pipeline;
-#endif
-
+#if __CUDA_ARCH__ >= 900
+#define PK_HAS_EARLY_LAUNCH
 using isa::await_earlier_kernels;
-
-template <class Args> PK_DEVICE void begin_kernel(const Args& args) {
-  if constexpr (PK_LAUNCHES_EARLY) {
-    isa::launch_next_kernel();
-    give_hints(args, 0);
-    if (!waits_itself<Args> && !leaves_wait_to_pipeline<Args>) isa::await_earlier_kernels();
-  }
-}
+using isa::launch_next_kernel;
+#else
+PK_DEVICE void launch_next_kernel() {}
+#endif
 
 PK_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 #if __CUDA_ARCH__ >= 800
@@ -108,6 +93,7 @@ PK_DEVICE uint32 wave_maximum(uint32 value) { return __reduce_max_sync(~0u, valu
 
 PK_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __shfl_sync(~0u, value, from_lane); }
 PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+PK_DEVICE uint64 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 PK_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 PK_DEVICE void sync_first_threads(int threads) { isa::barrier_sync(1, threads); }
 PK_DEVICE void note_access(const void*, int, bool) {}

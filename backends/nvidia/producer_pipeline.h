@@ -1,11 +1,22 @@
-// Hopper's pipeline: a producer takes jobs from a counter and starts their TMA copies, running ahead of the team
-// from one job into the next. Blocks stay resident, and the producer's warpgroup gives the team its registers.
-// Both sides wait for earlier kernels before they touch a tensor, for a kernel that has left the wait to them.
+// The copy engine's pipeline: a producer takes jobs from a counter and starts their TMA copies, running ahead of the
+// team from one job into the next. Blocks stay resident.
+// On Hopper the producer's warpgroup gives the team its registers.
+// Both sides wait for earlier kernels before they touch a tensor, for a kernel that starts early.
 #pragma once
 #include "nvidia/tile_copy.h"
 
 namespace pk {
 namespace detail {
+
+#if defined(PK_MATRIX_WGMMA)
+constexpr bool can_move_registers = true;
+using isa::give_up_registers;
+using isa::take_registers;
+#else
+constexpr bool can_move_registers = false;
+template <int> void give_up_registers() = delete;
+template <int> void take_registers() = delete;
+#endif
 
 // A place in a ring, and whether the lap is odd. It moves on without a division, which every step would wait for.
 template <int Stages> struct Cursor {
@@ -55,15 +66,16 @@ template <class TeamType, class... Rings> class Pipeline {
   using Cursors = Tuple<detail::Cursor<Rings::stages>...>;
   using Round = detail::Cursor<2>;
   // Registers move between whole warpgroups, and a single group can have all it may address anyway.
+  // A team with few sums takes none, so that its block can start beside the last blocks of the kernel before.
   static constexpr bool moves_registers =
-      TeamType::waves % 4 == 0 && TeamType::waves > 4 && !detail::is_light<TeamType>;
+      detail::can_move_registers && TeamType::waves % 4 == 0 && TeamType::waves > 4 && detail::held_by<TeamType> > 96;
   static constexpr int producer_registers = TeamType::waves == 8 ? 24 : 32;
 
  public:
   static constexpr int threads = TeamType::threads + (moves_registers ? 4 : 1) * wave_size;
 
-  template <class Describe, class Plan, class Work>
-  PK_DEVICE void run(const Jobs& jobs, Describe describe, Plan plan, Work work) {
+  template <class Describe, class Loads, class Work>
+  PK_DEVICE void run(const Jobs& jobs, Describe describe, Loads loads, Work work) {
     if (thread_index() == 0) {  // the hardware sets barriers up one at a time, however many lanes ask
       job_handover_.init(1, TeamType::waves);
       repeat<rings>([&](auto ring) {
@@ -74,13 +86,13 @@ template <class TeamType, class... Rings> class Pipeline {
     }
     sync_block();
 
-    const int wave = detail::uniform_wave_index();
+    const int wave = uniform(thread_index() / wave_size);
     if (wave >= TeamType::waves) {
-      if constexpr (moves_registers) isa::give_up_registers<producer_registers>();
-      if (wave == TeamType::waves) produce(jobs, describe, plan);
+      if constexpr (moves_registers) detail::give_up_registers<producer_registers>();
+      if (wave == TeamType::waves) produce(jobs, describe, loads);
     } else {
       constexpr int pool = 65536 / threads / 8 * 8 * threads - 4 * wave_size * producer_registers;
-      if constexpr (moves_registers) isa::take_registers<pool / TeamType::threads / 8 * 8>();
+      if constexpr (moves_registers) detail::take_registers<pool / TeamType::threads / 8 * 8>();
       consume<decltype(describe(0))>(work);
     }
   }
@@ -88,6 +100,8 @@ template <class TeamType, class... Rings> class Pipeline {
  private:
   class Feed {
    public:
+    template <int I> using RingAt = Pipeline::RingAt<I>;
+
     PK_DEVICE explicit Feed(Pipeline& pipeline) : pipeline_(pipeline) {}
     template <int... I> PK_DEVICE void acquire() { (acquire_one<I>(), ...); }
     template <int I> PK_DEVICE const auto& newest() const {
@@ -107,13 +121,13 @@ template <class TeamType, class... Rings> class Pipeline {
   };
 
   // The producer works a job out, and the team gets the answer.
-  struct alignas(16) Notice {
+  struct alignas(16) JobSlot {
     int exists, job[23];
   };
 
   template <class Job> struct Words {
     static constexpr int count = sizeof(Job) / sizeof(int);
-    static_assert(sizeof(Job) <= sizeof(Notice::job), "a job's description is at most 23 words");
+    static_assert(sizeof(Job) <= sizeof(JobSlot::job), "a job's description is at most 23 words");
     int word[count];
   };
 
@@ -122,17 +136,17 @@ template <class TeamType, class... Rings> class Pipeline {
     Feed feed(*this);
     for (Round round;;) {
       job_handover_.wait_until_full(++round);
-      const Notice& notice = notices_[round.stage()];
-      if (!detail::uniform(notice.exists)) return;
+      const JobSlot& slot = job_slots_[round.stage()];
+      if (!detail::uniform(slot.exists)) return;
       Words<Job> job;
-      PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = detail::uniform(notice.job[w]);
+      PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = detail::uniform(slot.job[w]);
       job_handover_.hand_back(round);
-      isa::await_earlier_kernels();
+      await_earlier_kernels();
       detail::call_with_readers(work, bit_cast<Job>(job), team, feed, CountTo<rings>{});
     }
   }
 
-  template <class Describe, class Plan> PK_DEVICE void produce(const Jobs& jobs, Describe& describe, Plan& plan) {
+  template <class Describe, class Loads> PK_DEVICE void produce(const Jobs& jobs, Describe& describe, Loads& loads) {
     const bool draws = thread_index() % wave_size == 0;
     Cursors loaded = {};
     Round round;
@@ -140,10 +154,10 @@ template <class TeamType, class... Rings> class Pipeline {
       const auto job = describe(number);
       announce(++round, true, job);
 
-      const auto walks = plan(job);
+      const auto walks = loads(job);
       int steps = 0;
       repeat<rings>([&](auto ring) { steps = max(steps, get<decltype(ring)::value>(walks).count); });
-      isa::await_earlier_kernels();
+      await_earlier_kernels();
       PK_ROLLED for (int step = 0; step < steps; ++step)
         repeat<rings>([&](auto ring) {
           constexpr int I = decltype(ring)::value, leader = leader_of<I>;
@@ -158,15 +172,15 @@ template <class TeamType, class... Rings> class Pipeline {
       else number = shuffle(draws ? block_count() + int(isa::count_up_to(jobs.counter, jobs.count - 1)) : 0, 0);
     }
     announce(++round, false, 0);
-    isa::await_earlier_kernels();  // even with no job, since the next kernel waits only for this one
+    await_earlier_kernels();  // even with no job, since the next kernel waits only for this one
   }
 
   template <class Job> PK_DEVICE void announce(Round round, bool exists, const Job& job) {
     job_handover_.wait_until_empty(round);
     if (thread_index() % wave_size != 0) return;
     const auto words = bit_cast<Words<Job>>(job);
-    notices_[round.stage()].exists = exists;
-    PK_UNROLL for (int w = 0; w < words.count; ++w) notices_[round.stage()].job[w] = words.word[w];
+    job_slots_[round.stage()].exists = exists;
+    PK_UNROLL for (int w = 0; w < words.count; ++w) job_slots_[round.stage()].job[w] = words.word[w];
     job_handover_.filled[round.stage()].arrive();
   }
 
@@ -174,7 +188,7 @@ template <class TeamType, class... Rings> class Pipeline {
   typename TeamType::Scratch scratch_;
   Tuple<detail::Handover<Rings::stages>...> handovers_;
   detail::Handover<2> job_handover_;
-  Notice notices_[2];
+  JobSlot job_slots_[2];
 };
 
 }  // namespace pk

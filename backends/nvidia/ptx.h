@@ -53,6 +53,9 @@ template <int Pending> PK_DEVICE void cp_async_wait() {
 
 }  // namespace pk::isa
 
+#if defined(PK_COPY_TMA)
+#include "nvidia/ptx_tma.h"
+#endif
 #if defined(PK_MATRIX_WGMMA)
 #include "nvidia/ptx_hopper.h"
 #endif

@@ -71,29 +71,58 @@ PK_DEVICE float log2(float x) { return opencl::log2(x); }
 PK_DEVICE float exp2(float x) { return opencl::exp2(x); }
 PK_DEVICE float reciprocal(float x) { return 1.0f / x; }
 
+namespace detail {
+
 // OpenCL's own float atomics are optional.
-template <class T> PK_DEVICE T atomic_add(T* to, T value) {
-  static_assert(sizeof(T) == 4 || sizeof(T) == 8, "atomic_add takes numbers of 4 or 8 bytes");
+template <class T, class F> PK_DEVICE T atomic_update(T* at, F f) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8, "atomics take numbers of 4 or 8 bytes");
   using Bits = Select<sizeof(T) == 4, uint32, uint64>;
-  Bits* const word = reinterpret_cast<Bits*>(to);
+  Bits* const word = reinterpret_cast<Bits*>(at);
   for (Bits expected = 0;;) {
-    const Bits seen = opencl::compare_exchange(word, expected, bit_cast<Bits>(T(bit_cast<T>(expected) + value)));
+    const Bits seen = opencl::compare_exchange(word, expected, bit_cast<Bits>(T(f(bit_cast<T>(expected)))));
     if (seen == expected) return bit_cast<T>(seen);
     expected = seen;
   }
 }
 
-namespace detail {
-
 PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return shuffle(value, lane_index() ^ mask); }
+PK_DEVICE uint64 ballot(bool vote) {
+  const int first = opencl::thread_number() - lane_index(), threads = block_size(0) * block_size(1) * block_size(2);
+  uint64 votes = 0;
+  for (int lane = 0; lane < wave_size; ++lane) votes |= uint64(shuffle(vote, lane) && first + lane < threads) << lane;
+  return votes;
+}
 PK_DEVICE int uniform(int value) { return value; }
 PK_DEVICE void sync_first_threads(int) { sync_block(); }  // no block has other threads here
 PK_DEVICE void note_access(const void*, int, bool) {}
 
 }  // namespace detail
+
+template <class T> PK_DEVICE T atomic_add(T* to, T value) {
+  return detail::atomic_update(to, [&](T old) { return old + value; });
+}
+
 }  // namespace pk
 
 #include "opencl/entry.h"
 
 #define __global__ __attribute__((device, always_inline))  // pk_entry calls it
+#define PK_CODES_1(code) code
+#define PK_CODES_2(code) code code
+#define PK_CODES_3(code) code code code
+#define PK_MATH(name, length, count)                                                                             \
+  __attribute__((device)) float name##f(PK_LIST_##count(float)) asm("_Z" #length #name PK_CODES_##count("f"));   \
+  namespace pk::detail {                                                                                         \
+  __attribute__((device)) double double_##name(PK_LIST_##count(double))                                          \
+      asm("_Z" #length #name PK_CODES_##count("d"));                                                             \
+  }
 #include "common/clang_cuda_words.h"
+
+// OpenCL wants the format in constant memory, so it must be a literal.
+#define PK_IN_CONSTANT __attribute__((address_space(2)))
+__attribute__((device)) int pk_printf(PK_IN_CONSTANT const char* format, ...) asm("_Z6printfPU3AS2Kcz");
+#define printf(format, ...)                                                       \
+  ({                                                                              \
+    static PK_IN_CONSTANT const char pk_format[] = format;                        \
+    pk_printf(pk_format, ##__VA_ARGS__);                                          \
+  })

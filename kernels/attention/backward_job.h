@@ -1,76 +1,108 @@
 // The backward pass's arguments, and what one job loads.
 //
 // A job keeps one tile of keys, and passes the queries of every head in its group. Many jobs then add to each query's
-// gradient, in no fixed order. For repeatable bits there are two launches instead: one FOR_KEYS alone, and one
-// FOR_QUERIES alone, whose jobs keep a tile of queries and pass the keys.
+// gradient, in no fixed order. For repeatable bits there are two launches instead: one for_keys alone, and one
+// for_queries alone, whose jobs keep a tile of queries and pass the keys.
 //
-// Parameters: FOR_KEYS, FOR_QUERIES; GROUP, the query heads to a key head; PARTS, the jobs that share a group, each
-// with a head of its own in the keys' gradients; SLICE, the gradients' columns in one job.
+// Config: for_keys, for_queries; group, the query heads to a key head; parts, the jobs that share a group, each
+// with a head of its own in the keys' gradients; slice, the gradients' columns in one job.
 #pragma once
 #include "attention/statistics.h"
 
-constexpr int slices = HEAD_SIZE / SLICE, heads_in_job = FOR_KEYS ? GROUP / PARTS : 1;
+namespace attention {
 
-using QueryTile = pk::SharedTile<ELEMENT, QUERIES, HEAD_SIZE>;
-using KeyTile = pk::SharedTile<ELEMENT, KEYS, HEAD_SIZE>;
-using Statistics = pk::SharedRows<float, statistic_rows, QUERIES>;
+template <class C> struct BackwardArgs {
+  PK_FIELDS(
+    pk::Source<typename C::KeyRing::Tile, 4> k, v;                 // [B, Hkv, Tk, D]
+    pk::Source<typename C::QueryRing::Tile, 4> q, out_gradient;    // [B, H, Tq, D]
+    pk::Source<typename C::StatisticsRing::Tile, 4> statistics;    // [B, H, slots x rows, queries]
+    pk::Tensor<typename C::Element, 4> k_gradient, v_gradient;
+    pk::Tensor<float, 4> query_sums;      // [B, H, slots, floats]
+    pk::Tensor<float, 4> mask_gradient;   // [B, H, Tq, Tk], perhaps broadcast
+    pk::Tensor<const int, 4> mask_lists;  // [B, heads of jobs, kept tiles, list]
+    Sequences<C> sequences;
+    Scoring<C> scoring;
+    Schedule schedule;
+    pk::Jobs jobs;
+  )
+  static constexpr bool pk_starts_early = true;
 
-struct Args {
-  pk::Source<KeyTile, 4> k, v;                // [B, Hkv, Tk, D]
-  pk::Source<QueryTile, 4> q, out_gradient;   // [B, H, Tq, D]
-  pk::Source<Statistics, 4> statistics;       // [B, H, slots x rows, QUERIES]
-  pk::Tensor<ELEMENT, 4> k_gradient, v_gradient;
-  pk::Tensor<float, 4> query_sums;            // [B, H, slots, floats]
-  pk::Tensor<float, 4> mask_gradient;         // [B, H, Tq, Tk], perhaps broadcast
-  pk::Tensor<const int, 4> mask_lists;        // [B, heads of jobs, kept tiles, list]
-  Sequences sequences;
-  Scoring scoring;
-  Schedule schedule;
-  pk::Jobs jobs;
-
-  PK_DEVICE void pk_hints() const {
-    if (pk::thread_index() != 0) return;
+  PK_DEVICE void prefetch() const {
     q.prefetch(), out_gradient.prefetch(), statistics.prefetch(), k.prefetch(), v.prefetch();
   }
 };
 
-struct Step {
+struct BackwardStep {
   int head, first_query, first_key, slot;
   bool reads_mask;
 };
 
-struct Job {
-  Sequence sequence;
-  int head, kept_tile, slice, first_slot, key_capacity;
-  Route route;
+template <class C> struct BackwardJob {
+  using Args = BackwardArgs<C>;
+  using Step = BackwardStep;
+  static constexpr int queries = C::QueryRing::Tile::rows, keys = C::KeyRing::Tile::rows;
+  static constexpr int slices = C::KeyRing::Tile::cols / C::slice, heads_in_job = C::for_keys ? C::group / C::parts : 1;
 
-  static PK_DEVICE Job describe(const Args& args, pk::uint32 number) {
-    const Sequences& sequences = args.sequences;
+  Sequence<C> sequence;
+  int head, kept_tile, slice, first_slot, key_capacity;
+  TileRange<C> tiles;
+
+  static PK_DEVICE BackwardJob describe(const Args& args, pk::uint32 number) {
+    const Sequences<C>& sequences = args.sequences;
     number = pk::by_chiplet<slices>(number, args.jobs.count);
     const auto turn = args.schedule.turn(number / slices);
-    const Slot slot = FOR_KEYS ? sequences.key_slot(turn.batch, turn.rank, KEYS)
-                               : sequences.query_slot(turn.batch, args.schedule.slots - 1 - turn.rank, QUERIES);
-    const Sequence& sequence = slot.sequence;
-    Job job{sequence, turn.head, slot.tile, int(number % slices), sequences.first_query_slot(sequence, QUERIES),
-            sequences.key_capacity(sequence)};
+    const Slot<C> slot = C::for_keys ? sequences.key_slot(turn.batch, turn.rank, keys)
+                                     : sequences.query_slot(turn.batch, args.schedule.slots - 1 - turn.rank, queries);
+    const Sequence<C>& sequence = slot.sequence;
+    BackwardJob job{sequence, turn.head, slot.tile, int(number % slices), sequences.first_query_slot(sequence, queries),
+                    sequences.key_capacity(sequence)};
 
-    constexpr int kept = FOR_KEYS ? KEYS : QUERIES;
-    const int first = slot.tile * kept, last = pk::min(first + kept, FOR_KEYS ? sequence.keys : sequence.queries) - 1;
+    constexpr int kept = C::for_keys ? keys : queries, passed = C::for_keys ? queries : keys;
+    const int first = slot.tile * kept;
+    const int last = pk::min(first + kept, C::for_keys ? sequence.keys : sequence.queries) - 1;
     if (last < first) return job;
-    if (FOR_KEYS)
-      job.route = Route::over(sequences.queries_that_see(sequence, first, last), QUERIES, job.mask_list(args));
-    else job.route = Route::over(sequences.keys_seen(sequence, first, last), KEYS, job.mask_list(args));
+    const Span rows =
+        C::for_keys ? sequences.queries_that_see(sequence, first, last) : sequences.keys_seen(sequence, first, last);
+    job.tiles = TileRange<C>::over(rows, passed, job.mask_list(args));
     return job;
   }
 
-  PK_DEVICE int steps() const { return route.count * heads_in_job; }
+  PK_DEVICE int steps() const { return tiles.count * heads_in_job; }
 
   // From the last queries back, so that causal jobs that start together read the same tiles together.
   PK_DEVICE Step step(const Args& args, pk::uint32 n) const {
-    const Route::Stop stop = route.stop(route.count - 1 - n / heads_in_job, mask_list(args));
-    const int query_tile = FOR_KEYS ? stop.tile : kept_tile, key_tile = FOR_KEYS ? kept_tile : stop.tile;
-    return {int(head * heads_in_job + n % heads_in_job), query_tile * QUERIES, key_tile * KEYS,
-            (PACKED ? first_slot : 0) + query_tile, stop.reads_mask};
+    const VisibleTile tile = tiles.at(tiles.count - 1 - n / heads_in_job, mask_list(args));
+    const int query_tile = C::for_keys ? tile.number : kept_tile, key_tile = C::for_keys ? kept_tile : tile.number;
+    return {int(head * heads_in_job + n % heads_in_job), query_tile * queries, key_tile * keys,
+            (C::packed ? first_slot : 0) + query_tile, tile.reads_mask};
+  }
+
+  PK_DEVICE auto loads(const Args& args) const {
+    const Sequence<C> s = sequence;
+    const auto key = [s](Step at) { return pk::corner(s.batch(), at.head / C::group, s.key_row(at.first_key), 0); };
+    const auto query = [s](Step at) { return pk::corner(s.batch(), at.head, s.query_row(at.first_query), 0); };
+    const auto statistics = [s](Step at) { return pk::corner(s.batch(), at.head, at.slot * statistic_rows<C>, 0); };
+    return pk::loads(walk<!C::for_keys>(args, args.q, s.query_row(s.queries), query),
+                     walk<!C::for_keys>(args, args.out_gradient, s.query_row(s.queries), query),
+                     walk<!C::for_keys>(args, args.statistics, args.statistics.size(2), statistics),
+                     walk<C::for_keys>(args, args.k, s.key_row(s.keys), key),
+                     walk<C::for_keys>(args, args.v, s.key_row(s.keys), key));
+  }
+
+  PK_DEVICE float* query_sum(const Args& args, Step at) const {
+    return args.query_sums.at(sequence.batch(), at.head, at.slot) + (slices > 1 ? slice * queries * C::slice : 0);
+  }
+
+  // Keys that are not in use get zeros.
+  template <class T> PK_DEVICE pk::View<T> rows_of(const pk::Tensor<T, 4>& gradient) const {
+    pk::View<T> view = gradient.matrix(sequence.batch(), head).from(sequence.key_row(0), 0);
+    view.rows = key_capacity;
+    return view.from(kept_tile * keys, slices > 1 ? slice * C::slice : 0);
+  }
+
+ private:
+  PK_DEVICE const int* mask_list(const Args& args) const {
+    return args.mask_lists.at(sequence.number, head, kept_tile);
   }
 
   // The tiles at corner_of(Step) for every step, or with Kept for the first alone.
@@ -78,36 +110,10 @@ struct Job {
   PK_DEVICE auto walk(const Args& args, const Source& source, int end_row, F corner_of) const {
     const auto all =
         source.tiles(steps(), [&args, job = *this, corner_of](int n) { return corner_of(job.step(args, n)); });
-    const auto cut = all.before_row(PACKED || KEY_COUNTS ? end_row : all.end_row);
+    const auto cut = all.before_row(C::packed || C::key_counts ? end_row : all.end_row);
     if constexpr (Kept) return cut.once(steps() > 0);
     else return cut;
   }
-
-  PK_DEVICE auto loads(const Args& args) const {
-    const Sequence s = sequence;
-    const auto keys = [s](Step at) { return pk::corner(s.batch(), at.head / GROUP, s.key_row(at.first_key), 0); };
-    const auto queries = [s](Step at) { return pk::corner(s.batch(), at.head, s.query_row(at.first_query), 0); };
-    const auto statistics = [s](Step at) { return pk::corner(s.batch(), at.head, at.slot * statistic_rows, 0); };
-    return pk::loads(walk<!FOR_KEYS>(args, args.q, s.query_row(s.queries), queries),
-                     walk<!FOR_KEYS>(args, args.out_gradient, s.query_row(s.queries), queries),
-                     walk<!FOR_KEYS>(args, args.statistics, args.statistics.size(2), statistics),
-                     walk<FOR_KEYS>(args, args.k, s.key_row(s.keys), keys),
-                     walk<FOR_KEYS>(args, args.v, s.key_row(s.keys), keys));
-  }
-
-  PK_DEVICE float* query_sum(const Args& args, Step at) const {
-    return args.query_sums.at(sequence.batch(), at.head, at.slot) + (slices > 1 ? slice * QUERIES * SLICE : 0);
-  }
-
-  // Keys that are not in use get zeros.
-  PK_DEVICE pk::View<ELEMENT> rows_of(const pk::Tensor<ELEMENT, 4>& gradient) const {
-    pk::View<ELEMENT> view = gradient.matrix(sequence.batch(), head).from(sequence.key_row(0), 0);
-    view.rows = key_capacity;
-    return view.from(kept_tile * KEYS, slices > 1 ? slice * SLICE : 0);
-  }
-
- private:
-  PK_DEVICE const int* mask_list(const Args& args) const {
-    return args.mask_lists.at(sequence.number, head, kept_tile);
-  }
 };
+
+}  // namespace attention

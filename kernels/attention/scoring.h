@@ -1,43 +1,46 @@
 // What attention's options do to a score, in the forward and the backward pass alike.
 //
-// Parameters: SOFTCAP, ALIBI, DROPOUT; MASK and its type MASK_ELEMENT; MASK_LISTS, if hidden tiles were listed;
-// SCALE_FIRST, if scores are scaled and rescored before the softmax, which otherwise folds the scale into its exp2.
+// Config: softcap, alibi, dropout; mask and its type MaskElement; mask_lists, if hidden tiles were listed;
+// scale_first, if scores are scaled and rescored before the softmax, which otherwise folds the scale into its exp2;
+// keeps_residual, if the backward pass needs what rounding took from the lse.
 #pragma once
 #include "attention/sequences.h"
 
-constexpr bool adds_mask = MASK && !pk::is_same<MASK_ELEMENT, bool>;
-
-// The backward pass recomputes weights from the lse. Its rounding shows in fp32, and beside a mask's huge entries.
-constexpr bool keeps_residual = adds_mask || sizeof(ELEMENT) == 4;
+namespace attention {
 
 struct Pair {
   int head, query, key;
 };
 
-struct Scoring {
-  pk::Tensor<const MASK_ELEMENT, 4> mask;  // [B, H, Tq, Tk]
-  pk::Tensor<const float, 2> slopes;       // [sequences, H]
-  pk::Tensor<const pk::int64, 1> seed;
-  float scale, softcap, scale_over_softcap;
-  float kept_scale;  // what dropout multiplies the survivors by
-  pk::uint32 drop_below;
+template <class C> struct Scoring {
+  using MaskElement = typename C::MaskElement;
+
+  PK_FIELDS(
+    pk::Tensor<const MaskElement, 4> mask;  // [B, H, Tq, Tk]
+    pk::Tensor<const float, 2> slopes;      // [sequences, H]
+    pk::Tensor<const pk::int64, 1> seed;
+    float scale, softcap, scale_over_softcap;
+    float kept_scale;  // what dropout multiplies the survivors by
+    pk::uint32 drop_below;
+  )
 
   // Also gives the derivative of the cap.
-  PK_DEVICE float rescored(float product, const Sequence& sequence, Pair pair, float& slope_of_cap) const {
+  PK_DEVICE float rescored(float product, const Sequence<C>& sequence, Pair pair, float& slope_of_cap) const {
     float score = product * scale;
-    if (SOFTCAP) {
+    if (C::softcap) {
       const float t = pk::tanh(product * scale_over_softcap);
       score = softcap * t, slope_of_cap = pk::fma(-t, t, 1.0f);
     }
-    if (ALIBI) score -= *slopes.at(sequence.number, pair.head) * pk::abs(float(pair.query + sequence.shift - pair.key));
+    if (C::alibi)
+      score -= *slopes.at(sequence.number, pair.head) * pk::abs(float(pair.query + sequence.shift - pair.key));
     return score;
   }
 
-  PK_DEVICE float masked(float score, const Sequence& sequence, Pair pair) const {
+  PK_DEVICE float masked(float score, const Sequence<C>& sequence, Pair pair) const {
     const int query = pk::min(pair.query, sequence.queries - 1), key = pk::min(pair.key, sequence.keys - 1);
-    const MASK_ELEMENT entry = *mask.at(sequence.number, pair.head, query, key);
-    if constexpr (adds_mask) return float(entry) == -pk::infinity() ? -pk::infinity() : score + float(entry);
-    else return float(entry) != 0.0f ? score : -pk::infinity();
+    const float entry = float(*mask.at(sequence.number, pair.head, query, key));
+    if constexpr (pk::is_same<MaskElement, bool>) return entry != 0.0f ? score : -pk::infinity();
+    else return entry == -pk::infinity() ? -pk::infinity() : score + entry;
   }
 };
 
@@ -45,8 +48,9 @@ struct Scoring {
 // portakern/reference/dropout.py has the same function.
 class Dropout {
  public:
-  PK_DEVICE Dropout(const Scoring& scoring, const Sequence& sequence) : drop_below_(scoring.drop_below) {
-    if (!DROPOUT) return;
+  template <class C>
+  PK_DEVICE Dropout(const Scoring<C>& scoring, const Sequence<C>& sequence) : drop_below_(scoring.drop_below) {
+    if (!C::dropout) return;
     query_key_ = mix(pk::uint32(*scoring.seed.at(0)) + sequence.number);
     key_key_ = mix(pk::uint32(*scoring.seed.at(1)) + sequence.number);
   }
@@ -67,25 +71,27 @@ class Dropout {
   pk::uint32 drop_below_, query_key_ = 0, key_key_ = 0;
 };
 
-// The tiles that one job passes. With a mask, those that it hides altogether are left out: see mask_lists.cpp.
-struct Route {
+struct VisibleTile {
+  int number;
+  bool reads_mask;
+};
+
+// The tiles that one job passes. With a mask, those that it hides altogether are left out: see mask_lists.h.
+template <class C> struct TileRange {
   int first, count;  // as places in the list, or without one as tile numbers
 
-  struct Stop {
-    int tile;
-    bool reads_mask;
-  };
-
   // list[2 t] counts the listed tiles before tile t. list[2 n + 1] is twice the n-th, plus one if it reads the mask.
-  static PK_DEVICE Route over(Span rows, int tile_rows, const int* list) {
+  static PK_DEVICE TileRange over(Span rows, int tile_rows, const int* list) {
     if (rows.end <= rows.begin) return {0, 0};
     const int first = rows.begin / tile_rows, end = pk::ceil_div(rows.end, tile_rows);
-    return MASK_LISTS ? Route{list[2 * first], list[2 * end] - list[2 * first]} : Route{first, end - first};
+    return C::mask_lists ? TileRange{list[2 * first], list[2 * end] - list[2 * first]} : TileRange{first, end - first};
   }
 
-  PK_DEVICE Stop stop(int n, const int* list) const {
-    if (!MASK_LISTS) return {first + n, bool(MASK)};
+  PK_DEVICE VisibleTile at(int n, const int* list) const {
+    if (!C::mask_lists) return {first + n, C::mask};
     const int entry = list[2 * (first + n) + 1];
     return {entry / 2, entry % 2 != 0};
   }
 };
+
+}  // namespace attention

@@ -1,18 +1,26 @@
-// What the backward pass needs to know of each query, kept a tile of queries at a time.
+// What the backward pass keeps for each query, a tile of queries at a time: its statistics, and its gradient's sums.
 //
-// Parameters: LONE_KEYS, if sees_lone_keys() is worth asking.
+// Config: lone_keys, if sees_lone_keys() is worth asking.
 #pragma once
 #include "attention/scoring.h"
 
+namespace attention {
+
 enum Statistic {
-  offset_row,    // minus the lse, in powers of two unless SCALE_FIRST
+  offset_row,    // minus the lse, in powers of two unless scale_first
   delta_row,     // the sum of weight x its gradient, less the lse's gradient
   residual_row,  // what rounding took from the lse, if that is kept
 };
-constexpr int statistic_rows = keeps_residual ? 3 : 2;
+template <class C> constexpr int statistic_rows = C::keeps_residual ? 3 : 2;
+
+// The waves as they share a tile of dQ. Its sums lie in this team's order, so their writer and reader both use it.
+template <int Waves, int Queries>
+using QueryTeamOf = pk::Team<pk::min(Waves, Queries / 16), Waves / pk::min(Waves, Queries / 16)>;
 
 // Whether none of its queries sees two keys. dP and delta then cancel, and are left out so that they do so exactly.
-PK_DEVICE bool sees_lone_keys(const Sequences& sequences, const Sequence& sequence) {
+template <class C> PK_DEVICE bool sees_lone_keys(const Sequences<C>& sequences, const Sequence<C>& sequence) {
   const Span seen = sequences.keys_seen(sequence, 0, sequence.queries - 1);
-  return LONE_KEYS && (seen.end - seen.begin <= 1 || (WINDOW && sequences.left + sequences.right == 0));
+  return C::lone_keys && (seen.end - seen.begin <= 1 || (C::window && sequences.left + sequences.right == 0));
 }
+
+}  // namespace attention

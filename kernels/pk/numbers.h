@@ -137,7 +137,4 @@ template <class T> PK_DEVICE void store_global(T* to, const Vector<T, vector_siz
 }
 }  // namespace detail
 
-// What products of T are summed in.
-template <class T> using Sum = Select<is_same<T, int8>, int32, float>;
-
 }  // namespace pk

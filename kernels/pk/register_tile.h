@@ -15,6 +15,18 @@ template <class T, int RowBlocks, int ColBlocks> struct RegisterTile {
   T x[RowBlocks][ColBlocks][Atom::elements];
 };
 
+// Two tiles as one, for a team that does not split columns.
+template <class T, int RowBlocks, int Left, int Right>
+PK_DEVICE auto side_by_side(const RegisterTile<T, RowBlocks, Left>& left,
+                            const RegisterTile<T, RowBlocks, Right>& right) {
+  RegisterTile<T, RowBlocks, Left + Right> both;
+  PK_UNROLL for (int i = 0; i < RowBlocks; ++i)
+    PK_UNROLL for (int j = 0; j < Left + Right; ++j)
+      PK_UNROLL for (int e = 0; e < Atom::elements; ++e)
+        both.x[i][j][e] = j < Left ? left.x[i][j][e] : right.x[i][j - Left][e];
+  return both;
+}
+
 template <class T, int RowBlocks, int ColBlocks> struct RoundedTile {
   static constexpr int row_blocks = RowBlocks, col_blocks = ColBlocks;
   Vector<T, Atom::elements> x[RowBlocks][ColBlocks];

@@ -13,8 +13,8 @@ template <class SharedTileType, int Stages, bool Follows = false> struct Ring {
   static constexpr bool follows = Follows;
 };
 
-// For a Pipeline: a team that needs at most 168 registers a lane. Its block then leaves the rest to other kernels.
-template <class TeamType> struct Light : TeamType { using TeamType::TeamType; };
+// For a Pipeline: a team whose lanes each keep about that many words in tiles. It may then be given fewer registers.
+template <class TeamType, int Words> struct Holding : TeamType { using TeamType::TeamType; };
 
 // A kernel argument: how many jobs a Pipeline shares out among the blocks, lowest number first.
 struct Jobs {
@@ -22,11 +22,29 @@ struct Jobs {
   int count;
 };
 
-// A job's handle on ring I.
-template <class Feed, int I> struct Reader {
+// A job's handle on Count consecutive rings, which it acquires and releases together.
+template <class Feed, int First, int Count> struct Readers {
+  using Ring = typename Feed::template RingAt<First>;
+
   Feed& feed;
-  PK_DEVICE decltype(auto) tile() const { return feed.template newest<I>(); }
+
+  template <int N = 0> PK_DEVICE decltype(auto) tile() const { return feed.template newest<First + N>(); }
+  template <int From, int Rings> PK_DEVICE Readers<Feed, First + From, Rings> some() const { return {feed}; }
+  PK_DEVICE void acquire() const { acquire(CountTo<Count>{}); }
+  PK_DEVICE void release() const { release(CountTo<Count>{}); }
+
+ private:
+  template <int... N> PK_DEVICE void acquire(Indices<N...>) const { feed.template acquire<First + N...>(); }
+  template <int... N> PK_DEVICE void release(Indices<N...>) const { (feed.template release<First + N>(), ...); }
 };
+
+template <class Feed, int I> using Reader = Readers<Feed, I, 1>;
+
+template <class Feed, int First, int... I>
+PK_DEVICE Readers<Feed, First, 1 + sizeof...(I)> together(Reader<Feed, First> first, Reader<Feed, I>...) {
+  static_assert(2 * (0 + ... + (I - First)) == sizeof...(I) * (sizeof...(I) + 1), "the rings must be consecutive");
+  return {first.feed};
+}
 
 // Waits for each ring's next tile; tile() then names it. A job acquires and releases every tile it asked for.
 template <class Feed, int... I> PK_DEVICE void acquire(Reader<Feed, I>... readers) {
@@ -43,8 +61,8 @@ namespace detail {
 
 template <int I, class TupleType> using ItemOf = Plain<decltype(get<I>(unevaluated<TupleType&>()))>;
 
-template <class TeamType> constexpr bool is_light = false;
-template <class TeamType> constexpr bool is_light<Light<TeamType>> = true;
+template <class TeamType> constexpr int held_by = 256;
+template <class TeamType, int Words> constexpr int held_by<Holding<TeamType, Words>> = Words;
 
 template <> struct Describe<Jobs> {
   static constexpr Parameter get() { return parameter<Jobs, uint32>(Kind::jobs); }

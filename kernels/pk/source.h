@@ -111,6 +111,13 @@ template <class SharedTileType, int Rank, int Run = SharedTileType::rows> struct
       detail::prefetch_box(map, row, col + panel);
   }
 
+  // Where a tile that must hold the rows from `row` on loads fastest, at a multiple of `alignment`. A copy engine is
+  // slow over rows that do not exist, so for one, a tile that would hang over the edge starts earlier.
+  PK_DEVICE int fastest_start(int row, int alignment) const {
+    if (!detail::Copier::uses_tensor_maps) return row;
+    return min(row, max(size(Rank - 2) - Tile::rows + alignment - 1, 0) / alignment * alignment);
+  }
+
   // The one tile whose corner is there; down() or across() makes it the first of several.
   template <class... Index> PK_DEVICE auto tile_at(Index... index) const {
     return tiles(1, detail::EvenSteps<Rank>{corner(index...), 0, 0});

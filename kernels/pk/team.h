@@ -19,7 +19,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
  public:
   static constexpr int waves = WaveRows * WaveCols, threads = waves * wave_size;
 
-  // Whether a product goes on after mma() returns, so that other work can overlap it.
+  // Whether a product goes on after mma() returns. That is for software_pipeline() to act on.
   static constexpr bool asynchronous = Engine::asynchronous;
 
   using Scratch = TeamScratch<waves>;
@@ -31,7 +31,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
   // A block may hold several teams, each with its own scratch.
   PK_DEVICE explicit Team(Scratch& scratch)
-      : wave_(detail::uniform_wave_index() % waves), lane_(thread_index() % wave_size),
+      : wave_(uniform(thread_index() / wave_size) % waves), lane_(thread_index() % wave_size),
         scratch_(scratch.bytes[wave_]), engine_(Atom(lane_, scratch_), wave_) {}
 
   // The same waves in another grid.
@@ -45,7 +45,9 @@ template <int WaveRows, int WaveCols = 1> class Team {
   PK_DEVICE void allow_tf32(bool allowed) { engine_.float_terms = allowed ? 2 : 3; }
 
   // Makes products work their addresses out again. In a loop with many, keeping them all would spill registers.
-  PK_DEVICE void forget_addresses() { *this = afresh(); }
+  PK_DEVICE void forget_addresses() {
+    if constexpr (!asynchronous) *this = afresh();
+  }
 
   // ---- Products. `a` is a shared tile or an Operand, `b` a shared tile; shared ones may be transposed().
 
@@ -206,7 +208,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
   template <bool Add, int Begin, int End, class Acc, class A, class B>
   PK_DEVICE void start(Acc& sum, const A& a, const B& b) {
     using T = typename B::Element;
-    static_assert(is_same<typename A::Element, T>, "the factors' types differ");
+    static_assert(detail::format_of<T> == detail::format_of<typename A::Element>, "the factors' types differ");
     static_assert(is_same<typename Acc::Element, Sum<T>>, "int8 products are summed in int32, all others in float");
     static_assert(A::cols == B::rows && B::cols == Acc::col_blocks * 16 * WaveCols, "the shapes do not multiply");
     if constexpr (in_registers<A>) static_assert(A::row_blocks == Acc::row_blocks, "the shapes do not multiply");
@@ -287,5 +289,11 @@ template <int WaveRows, int WaveCols = 1> class Team {
   uint8* scratch_;
   Engine engine_;
 };
+
+// A team's types, for templates, where naming its members takes more words.
+template <class TeamType, class T, int Rows, int Cols> using TileOf = typename TeamType::template Tile<T, Rows, Cols>;
+template <class TeamType, class T, int Rows, int Cols>
+using OperandOf = typename TeamType::template Operand<T, Rows, Cols>;
+template <class TeamType, int Rows> using PerRowOf = typename TeamType::template PerRow<Rows>;
 
 }  // namespace pk

@@ -10,9 +10,6 @@ PK_DEVICE int thread_number() {
 }
 PK_DEVICE int thread_count() { return block_size(0) * block_size(1) * block_size(2); }
 
-// wave_index() in a one-dimensional block, which the compiler knows to be the same in all lanes. All must ask.
-PK_DEVICE int uniform_wave_index() { return uniform(thread_index() / wave_size); }
-
 #if !defined(PK_CHECKS_SHUFFLES)
 struct CallSite {};
 PK_DEVICE CallSite here() { return {}; }
@@ -38,6 +35,18 @@ template <class T> PK_DEVICE T shuffle(T value, int from_lane, detail::CallSite 
 template <class T> PK_DEVICE T shuffle_xor(T value, int lane_mask, detail::CallSite site = detail::here()) {
   detail::expect_whole_wave(site);
   return bit_cast<T>(detail::shuffle_xor(bit_cast<uint32>(value), lane_mask));
+}
+
+// The lanes' votes, with lane 0's in the lowest bit.
+PK_DEVICE unsigned long long ballot(bool vote, detail::CallSite site = detail::here()) {
+  detail::expect_whole_wave(site);
+  return detail::ballot(vote);
+}
+
+// A value that is the same in all lanes, which the compiler then knows. All must ask.
+PK_DEVICE int uniform(int value, detail::CallSite site = detail::here()) {
+  detail::expect_whole_wave(site);
+  return detail::uniform(value);
 }
 
 struct Add {

@@ -1,23 +1,29 @@
 // Cross-entropy's targets, which were never checked.
 //
-// Parameters: TARGET, their type.
+// Config: Target, their type.
 #pragma once
 #include "softmax/row.h"
 
-struct Labels {
-  pk::Tensor<const TARGET, 1> targets;
-  pk::int64 ignored;
-  float smoothing;
+namespace softmax {
+
+template <class C> struct Labels {
+  PK_FIELDS(
+    pk::Tensor<const typename C::Target, 1> targets;
+    pk::int64 ignored;
+    float smoothing;
+  )
 };
 
 struct Label {
   int col;
   bool counts, is_known;
 
-  PK_DEVICE Label(const Labels& labels, const Place& place, int classes) {
+  template <class C> PK_DEVICE Label(const Labels<C>& labels, const Place<C>& place, int classes) {
     const pk::int64 target = *labels.targets.at(place.row);
     counts = target != labels.ignored;
     is_known = target >= 0 && target < classes;
     col = is_known ? int(target) : 0;
   }
 };
+
+}  // namespace softmax

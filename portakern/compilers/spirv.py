@@ -55,7 +55,7 @@ class Spirv(Compiler):
 
     def compile(self, source: str, options: list[str]) -> Binary:
         module = self._run([self._clang, *options, "-emit-llvm", "-S"], source).decode()
-        manifest = _manifest(module)
+        manifest, module = _manifest(module), _with_constant_formats(module)
         module = self._run_passes("internalize,globaldce", _HINTS.sub("", module), keep="pk_entry,pk_next_turn")
         if self._sub_groups:
             wave_size = next(option for option in options if option.startswith("-DPK_WAVE_SIZE=")).partition("=")[2]
@@ -84,6 +84,12 @@ class Spirv(Compiler):
 def _rewriter_digest() -> str:
     """This file and pauses.py shape the binary, so the cache's key must change with them."""
     return hashlib.sha256(Path(__file__).read_bytes() + Path(pauses.__file__).read_bytes()).hexdigest()[:16]
+
+
+def _with_constant_formats(module: str) -> str:
+    """HIP puts printf's formats in global memory, whatever they ask for, and SPIR-V has no cast from there."""
+    module = re.sub(r"addrspacecast \(ptr addrspace\(1\) (@\S*pk_format\S*) to ptr addrspace\(2\)\)", r"\1", module)
+    return re.sub(r"^(@\S*pk_format\S* = .*?)addrspace\(1\)", r"\1addrspace(2)", module, flags=re.M)
 
 
 def _manifest(module: str) -> bytes:

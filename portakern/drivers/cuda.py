@@ -22,6 +22,7 @@ from portakern.manifest import Manifest
 _JOB_COUNTERS = 256  # the length of pk_job_counters in backends/nvidia/platform.h
 _TENSOR_MAP_BYTES = 128
 _MOST_STREAMS = 64  # for which one launch keeps its description
+_EARLY_LAUNCH_MAJOR = 9
 _EARLY_LAUNCH_DRIVER = 12030  # the first whose graphs can hold an early launch
 
 if torch.version.cuda:
@@ -118,7 +119,7 @@ class CudaDevice(Gpu):
 
     def load(self, image: bytes, name: str, manifest: Manifest) -> Function:
         with self.current():
-            return CudaFunction(self, image, name, manifest.launches_early)
+            return CudaFunction(self, image, name, manifest.starts_early)
 
     def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
         api = _api()
@@ -169,7 +170,7 @@ def _launch_config(geometry: Geometry, is_early: bool, stream: int) -> Any:
 
 
 class CudaFunction(Function):
-    def __init__(self, device: CudaDevice, image: bytes, name: str, launches_early: bool) -> None:
+    def __init__(self, device: CudaDevice, image: bytes, name: str, starts_early: bool) -> None:
         api = _api()
         self._device, self._name = device, name
         module = _checked(f"load {name}", api.cuModuleLoadData(image))
@@ -177,9 +178,9 @@ class CudaFunction(Function):
         self._counters = int(_checked(f"load {name}", api.cuModuleGetGlobal(module, b"pk_job_counters")[:2]))
         self._counter_of_stream: dict[int, int] = {}
         self._counters_given = itertools.count()
-        self._is_early = (
-            launches_early and _checked("tell its version", api.cuDriverGetVersion()) >= _EARLY_LAUNCH_DRIVER
-        )
+        is_new = _checked("tell its version", api.cuDriverGetVersion()) >= _EARLY_LAUNCH_DRIVER
+        self._may_overlap = is_new and device.properties.major >= _EARLY_LAUNCH_MAJOR
+        self._is_early = starts_early and self._may_overlap
 
         attribute = api.CUfunction_attribute
         static = api.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._handle)
@@ -190,7 +191,7 @@ class CudaFunction(Function):
     def launcher(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
         api, device = _api(), self._device
         start, handle = api.cuLaunchKernelEx, self._handle
-        if geometry.leaves_room and self._is_early:
+        if geometry.leaves_room and self._may_overlap:
             percentage = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             with device.current():
                 _checked(f"share out {self._name}'s memory", api.cuFuncSetAttribute(handle, percentage, 100))

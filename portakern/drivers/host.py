@@ -17,8 +17,10 @@ from portakern.drivers.base import Device, Extent, Function, Geometry, MapLayout
 from portakern.errors import DeviceError
 from portakern.manifest import Manifest
 
-_GRID = struct.Struct("3i3i4iI")  # pk::host::Grid
+_GRID = struct.Struct("3i3i4iIi")  # pk::host::Grid
 _TENSOR_MAP = struct.Struct("Q5q5q3i")  # pk::isa::TensorMapModel
+_NOWHERE = 0xFFFF_C000_0000_0000  # far inside the kernel's half of the addresses
+_ALIGNMENT = 64  # a tensor map's
 _MOST_WORKERS = 16  # each maps a stack for every lane of a block, and a process may have only so many mappings
 
 
@@ -45,7 +47,7 @@ class HostDevice(Device):
         return compilers.native(targets.HOST)
 
     def load(self, image: bytes, name: str, manifest: Manifest) -> Function:
-        return HostFunction(self, image, name)
+        return HostFunction(self, image, name, manifest)
 
     def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
         unused = (0,) * (5 - len(layout.sizes))
@@ -55,8 +57,8 @@ class HostDevice(Device):
 
 
 class HostFunction(Function):
-    def __init__(self, device: HostDevice, image: bytes, name: str) -> None:
-        self._device, self._name = device, name
+    def __init__(self, device: HostDevice, image: bytes, name: str, manifest: Manifest) -> None:
+        self._device, self._name, self._manifest = device, name, manifest
         library = shared_objects.load(image)
         self._entry = ctypes.addressof(ctypes.c_char.in_dll(library, "pk_host_entry"))
         clustered = hasattr(library, "pk_cluster_blocks")
@@ -69,9 +71,29 @@ class HostFunction(Function):
         if self._cluster > 1 and (blocks % self._cluster or blocks != geometry.grid[0]):
             raise ValueError(f"grid must be one multiple of {self._name}'s {self._cluster} blocks, got {geometry.grid}")
 
+        needs_rehearsal = self._manifest.starts_early
+
         def launch(parameters: int) -> None:
-            workers = self._cluster if self._cluster > 1 else min(torch.get_num_threads(), blocks, _MOST_WORKERS)
-            grid = _GRID.pack(*fixed, workers, self._cluster, device.shuffle_seed % 2**32)
+            nonlocal needs_rehearsal
+            if needs_rehearsal:
+                rehearse(ctypes.c_void_p.from_address(parameters).value or 0)
+                needs_rehearsal = False
+            start(
+                parameters, self._cluster if self._cluster > 1 else min(torch.get_num_threads(), blocks, _MOST_WORKERS)
+            )
+
+        def rehearse(arguments: int) -> None:
+            """Runs up to the wait for earlier kernels, with tensors that cannot be touched."""
+            size = self._manifest.size
+            memory = ctypes.create_string_buffer(size + _ALIGNMENT)
+            copy = ctypes.c_void_p(ctypes.addressof(memory) + -ctypes.addressof(memory) % _ALIGNMENT)
+            ctypes.memmove(copy, arguments, size)
+            for extent in extents:
+                ctypes.c_uint64.from_address((copy.value or 0) + 8 * extent.word).value = _NOWHERE
+            start(ctypes.addressof(copy), 1, rehearses=True)
+
+        def start(parameters: int, workers: int, rehearses: bool = False) -> None:
+            grid = _GRID.pack(*fixed, workers, self._cluster, device.shuffle_seed % 2**32, rehearses)
             message = ctypes.create_string_buffer(256)
             if run(self._entry, grid, parameters, message, len(message)):
                 raise DeviceError(f"{self._name} failed on the {device.name}: {message.value.decode()}")

@@ -112,11 +112,11 @@ def gpu_target(target: Target | str) -> Target:
     return found
 
 
-def _products_of(kernel: Kernel, target: Target) -> Products:
+def _products_of(kernel: Any, target: Target) -> Products:
     if "inverse" in kernel.name:  # its teams are single waves, too small for wgmma
         return "any" if "float32" in target.matrix_types else "none"
-    if kernel.name.startswith("attention_"):
-        return "best" if str(kernel.defines["ELEMENT"]).removeprefix("torch.") in target.matrix_types else "none"
+    if kernel.name in ("attention_forward", "attention_backward"):
+        return "best" if str(kernel.config["element"]).removeprefix("torch.") in target.matrix_types else "none"
     return "best" if kernel.name.startswith("int8_") and "int8" in target.matrix_types else "none"
 
 

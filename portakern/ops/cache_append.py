@@ -8,7 +8,9 @@ import torch
 
 from portakern import dispatch, recording, settings
 from portakern.kernel import Kernel
-from portakern.ops import checks, plans, registry
+from portakern.ops import checks, plans, registry, templates
+
+_TENSORS = ("k_cache", "v_cache", "k", "v", "lengths", "pages", "cos", "sin")
 
 _plans = plans.Plans()
 
@@ -50,7 +52,9 @@ def kernel(
     page: torch.dtype = torch.int32,
     interleaved: bool = True,
 ) -> Kernel:
-    return plans.kernel("cache_append", element=element, angle=angle, length=length, page=page, interleaved=interleaved)
+    return templates.kernel(
+        "attention/cache_append", element=element, angle=angle, length=length, page=page, interleaved=interleaved
+    )
 
 
 def _check(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any) -> None:
@@ -74,7 +78,7 @@ def _run(*arguments: Any) -> torch.Tensor:
     plan = _plans.get(key) or _plans.add(key, _plan(tensors, interleaved))
     if checks.reads_indices():
         _check_values(*tensors)
-    return plan(*plans.present(*tensors))
+    return plan(*tensors)
 
 
 def _plan(tensors: tuple[Any, ...], interleaved: bool) -> plans.Plan:
@@ -83,10 +87,13 @@ def _plan(tensors: tuple[Any, ...], interleaved: bool) -> plans.Plan:
     angle, page = k.dtype if cos is None else cos.dtype, torch.int32 if pages is None else pages.dtype
     chosen = kernel(k.dtype, angle, lengths.dtype, page, interleaved or cos is None)
     allocate = dispatch.site_of(k.device).allocator(tuple(lengths.shape), lengths.dtype)
-    launch = chosen.prepare(*tensors, allocate(), grid=k.shape[0] * max(k.shape[1], 1))
+    launch = chosen.prepare(
+        **dict(zip(_TENSORS, tensors, strict=True)), ends=allocate(), grid=k.shape[0] * max(k.shape[1], 1)
+    )
 
     def plan(*tensors: torch.Tensor) -> torch.Tensor:
-        launch(*tensors, ends := allocate())
+        ends = allocate()
+        launch(**dict(zip(_TENSORS, tensors, strict=True)), ends=ends)
         return ends
 
     return plan

@@ -10,7 +10,7 @@ import torch
 
 from portakern import arrays, dispatch, settings
 from portakern.kernel import Kernel
-from portakern.ops import checks, plans, registry
+from portakern.ops import checks, plans, registry, templates
 from portakern.targets import Target
 
 _LARGEST_CHUNK = 128  # also the rows that one block takes
@@ -40,12 +40,12 @@ def chunked_inverse(
 
 def kernel(target: Target, dtypes: Sequence[torch.dtype], chunk: int, **options: Hashable) -> Kernel:
     """For the dtypes of A and X, the inverse. For those of X, its gradient and A's, the backward pass."""
-    defines = {"chunk": chunk, "upper": False, "packed": False, "offset": torch.int32} | options
-    defines["resident"] = _resident(target, chunk, backward=len(dtypes) == 3)
+    config = {"chunk": chunk, "upper": False, "packed": False, "offset": torch.int32} | options
+    config["resident"] = _resident(target, chunk, backward=len(dtypes) == 3)
     if len(dtypes) == 2:
-        return plans.kernel("chunked_inverse", input=dtypes[0], output=dtypes[1], **defines)
-    types = dict(zip(("inverse", "upstream", "output"), dtypes, strict=True))
-    return plans.kernel("chunked_inverse_backward", **types, **defines)
+        return templates.kernel("inverse/forward", input=dtypes[0], output=dtypes[1], **config)
+    types = dict(zip(("input", "upstream", "output"), dtypes, strict=True))
+    return templates.kernel("inverse/backward", **types, **config)
 
 
 def _resident(target: Target, chunk: int, backward: bool) -> int:
@@ -126,18 +126,18 @@ def _plan(
     copies = any(view.data_ptr() != tensor.data_ptr() for view, tensor in zip(views, inputs, strict=True))
     padded = max(plans.power_of_two_from(size), 16)
     packing = {} if offsets is None else {"packed": True, "offset": offsets.dtype}
+    names = ("a", "x") if len(inputs) == 1 else ("x", "g", "da")
+    named: dict[str, Any] = dict(zip(names, [*views, _as_bsnd(site.empty(shape, dtype=dtype), layout)], strict=True))
     launch = kernel(site.target, [*(view.dtype for view in views), dtype], padded, upper=upper, **packing).prepare(
-        *views,
-        offsets,
-        _as_bsnd(site.empty(shape, dtype=dtype), layout),
+        **named,
+        offsets=offsets,
         grid=plans.ceil_div(slots * heads * padded, _LARGEST_CHUNK),
     )
 
     def plan(inputs: Sequence[torch.Tensor], offsets: torch.Tensor | None) -> torch.Tensor:
         result = site.empty(shape, dtype=dtype)
-        launch(
-            *([_as_bsnd(tensor, layout) for tensor in inputs] if copies else inputs), *plans.present(offsets), result
-        )
+        tensors = [_as_bsnd(tensor, layout) for tensor in inputs] if copies else inputs
+        launch(**dict(zip(names, [*tensors, result], strict=True)), offsets=offsets)
         return result
 
     return plan

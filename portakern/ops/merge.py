@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from portakern import arguments, arrays, dispatch, settings
-from portakern.kernel import Kernel
 from portakern.launch import Launch
-from portakern.ops import checks, plans, registry
+from portakern.ops import checks, plans, registry, templates
 
 _THREADS = 128
 
@@ -43,19 +42,20 @@ def lse_shape_of(out: torch.Tensor) -> tuple[int, ...]:
     return (*shape[:-3], shape[-2], shape[-3])
 
 
-def kernel_for_splits(dtype: torch.dtype) -> Kernel:
+def kernel_for_splits(dtype: torch.dtype) -> templates.Instance:
     """Split keys give few rows and many parts. With one element to a thread, even one token keeps loads in flight."""
-    return plans.kernel("merge/forward", input=torch.float32, output=dtype, residuals=True, at_once=16, width=1)
+    return templates.kernel("attention/merge", input=torch.float32, output=dtype, residuals=True, at_once=16, width=1)
 
 
-def prepare(kernel: Kernel, parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
+def prepare(kernel: templates.Instance, parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
     """Each is an output [B, H, T, D], an lse [B, H, T] and its residual or None. `parts` has a dimension before."""
-    rows, runs = whole[1].numel(), whole[0].shape[-1] // kernel.defines["WIDTH"]
+    rows, runs = whole[1].numel(), whole[0].shape[-1] // kernel.config["width"]
     # A few rows are spread over as many threads as they can use; many rows give each thread two runs.
-    lanes = max(plans.power_of_two_from(runs if rows < 2**12 else runs // 2), kernel.defines["AT_ONCE"])
+    lanes = max(plans.power_of_two_from(runs if rows < 2**12 else runs // 2), kernel.config["at_once"])
+    outs, lses, residuals = (None if values is None else values.movedim(0, 3) for values in parts)
     return kernel.prepare(
-        *(None if values is None else values.movedim(0, 3) for values in parts), *whole, lanes.bit_length() - 1,
-        grid=plans.ceil_div(rows * lanes, _THREADS),
+        outs=outs, lses=lses, residuals=residuals, out=whole[0], lse=whole[1], residual=whole[2],
+        log2_lanes=lanes.bit_length() - 1, grid=plans.ceil_div(rows * lanes, _THREADS),
     )  # fmt: skip
 
 
@@ -64,8 +64,8 @@ def _width(*tensors: torch.Tensor) -> int:
 
 
 def _prepare_forward(parts: Sequence[torch.Tensor], whole: Sequence[torch.Tensor]) -> Launch:
-    kernel = plans.kernel(
-        "merge/forward", input=parts[0].dtype, output=whole[0].dtype, residuals=False,
+    kernel = templates.kernel(
+        "attention/merge", input=parts[0].dtype, output=whole[0].dtype, residuals=False,
         at_once=2 if len(parts[0]) <= 2 else 4, width=_width(parts[0], whole[0]),
     )  # fmt: skip
     return prepare(kernel, [*parts, None], [*whole, None])
@@ -76,8 +76,12 @@ def _prepare_backward(
 ) -> Launch:
     outs, width = parts[0], _width(parts[0], upstream[0], gradients[0])
     lanes = min(plans.power_of_two_from(outs.shape[-1] // (2 * width)), dispatch.site_of(outs.device).target.wave_size)
-    return plans.kernel("merge/backward", element=outs.dtype, log2_lanes=lanes.bit_length() - 1, width=width).prepare(
-        *(x.movedim(0, 3) for x in parts), *upstream, *(x.movedim(0, 3) for x in gradients),
+    kernel = templates.kernel(
+        "attention/merge_backward", element=outs.dtype, log2_lanes=lanes.bit_length() - 1, width=width
+    )
+    return kernel.prepare(
+        outs=outs.movedim(0, 3), lses=parts[1].movedim(0, 3), out_gradient=upstream[0], lse_gradient=upstream[1],
+        outs_gradient=gradients[0].movedim(0, 3), lses_gradient=gradients[1].movedim(0, 3),
         grid=plans.ceil_div(upstream[1].numel() * lanes, _THREADS),
     )  # fmt: skip
 

@@ -8,7 +8,7 @@ import torch
 
 from portakern import arguments
 from portakern.dispatch import Site
-from portakern.ops import plans
+from portakern.ops import plans, templates
 
 _THREADS = 256
 
@@ -21,11 +21,11 @@ def prepare(
     allocate = site.allocator(tuple(shape), dtype)
     example = allocate().view(rows, cols)
     width = 4 if cols % 4 == 0 and arguments.is_source(parts) and arguments.is_source(example) else 1
-    kernel = plans.kernel("sum_parts", input=parts.dtype, output=dtype, width=width)
-    launch = kernel.prepare(parts, example, grid=plans.ceil_div(rows * cols, _THREADS * width))
+    kernel = templates.kernel("reduce/sum_parts", input=parts.dtype, output=dtype, width=width)
+    launch = kernel.prepare(parts=parts, sum=example, grid=plans.ceil_div(rows * cols, _THREADS * width))
 
     def summed(parts: torch.Tensor) -> torch.Tensor:
-        launch(parts, total := allocate())
+        launch(parts=parts, sum=(total := allocate()))
         return total
 
     return summed

@@ -1,22 +1,16 @@
-"""What the ops share on their way to a launch: kernels by their parameters, and plans by their arguments' shapes."""
+"""What the ops share on their way to a launch: plans by their arguments' shapes."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 
-from portakern import arguments, sources
-from portakern.kernel import Kernel
-from portakern.targets import KIB, Target
+from portakern import arguments
 
 Plan = Callable[..., Any]
 
-_Tiling = TypeVar("_Tiling")
-
-ALIGNMENT_BYTES = KIB  # of a shared tile
 _MOST_PLANS = 4096  # a server sees ever new lengths
 
 
@@ -28,13 +22,6 @@ class Plans(dict[Hashable, Plan]):
             self.clear()
         self[key] = plan
         return plan
-
-
-@functools.cache
-def kernel(name: str, **defines: Hashable) -> Kernel:
-    """The kernel in kernels/<name>.cpp, which is called after its path."""
-    macros = {macro.upper(): value for macro, value in defines.items()}
-    return Kernel(sources.kernel_source(name), name.replace("/", "_"), macros)
 
 
 def layout_of(tensor: torch.Tensor | None) -> Hashable:
@@ -88,19 +75,3 @@ def round_up(size: int, step: int) -> int:
 
 def power_of_two_from(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
-
-
-def scratch_bytes(waves: int) -> int:
-    """What a pk::Pipeline holds beside its rings."""
-    return waves * 2 * KIB
-
-
-def that_fit(tilings: Iterable[_Tiling], shared_bytes: Callable[[_Tiling], int], target: Target) -> Iterator[_Tiling]:
-    barriers = ALIGNMENT_BYTES if target.persistent_blocks else 0
-    return (tiling for tiling in tilings if shared_bytes(tiling) + barriers <= target.shared_limit)
-
-
-def first_that_fits(tilings: Iterable[_Tiling], shared_bytes: Callable[[_Tiling], int], target: Target) -> _Tiling:
-    for tiling in that_fit(tilings, shared_bytes, target):
-        return tiling
-    raise NotImplementedError(f"no tile for this problem fits in {target.shared_limit} bytes of shared memory")

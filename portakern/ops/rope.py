@@ -9,7 +9,7 @@ import torch
 from portakern import arrays, dispatch, settings
 from portakern.arguments import VECTOR_BYTES, is_source
 from portakern.kernel import Kernel
-from portakern.ops import checks, plans, registry
+from portakern.ops import checks, plans, registry, templates
 
 _MOST_THREADS = 256
 
@@ -36,7 +36,9 @@ def rope(x: Any, cos: Any, sin: Any, *, positions: Any = None, interleaved: bool
 
 
 def kernel(element: torch.dtype, angle: torch.dtype, position: torch.dtype, interleaved: bool, width: int) -> Kernel:
-    return plans.kernel("rope", element=element, angle=angle, position=position, interleaved=interleaved, width=width)
+    return templates.kernel(
+        "attention/rope", element=element, angle=angle, position=position, interleaved=interleaved, width=width
+    )
 
 
 def _check(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor | None) -> None:
@@ -80,13 +82,13 @@ def _plan(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any,
     threads = min(plans.round_up(max(runs, 1), site.target.wave_size), _MOST_THREADS)
     position = torch.int32 if positions is None else positions.dtype
     launch = kernel(dtype, cos.dtype, position, interleaved, width).prepare(
-        x, cos, sin, None if positions is None else positions.expand(shape[:2]), site.empty(shape, dtype=dtype),
-        -1.0 if back else 1.0, grid=shape[0] * shape[1], block=threads,
+        x=x, cos=cos, sin=sin, positions=None if positions is None else positions.expand(shape[:2]),
+        y=site.empty(shape, dtype=dtype), direction=-1.0 if back else 1.0, grid=shape[0] * shape[1], block=threads,
     )  # fmt: skip
 
-    def plan(*tensors: torch.Tensor | None) -> torch.Tensor:
+    def plan(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any) -> torch.Tensor:
         y = site.empty(shape, dtype=dtype)
-        launch(*plans.present(*tensors), y)
+        launch(x=x, cos=cos, sin=sin, positions=positions, y=y)
         return y
 
     return plan

@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import torch
 
-from portakern import self_test
+from portakern import self_test, sources
 from portakern.kernel import Kernel
-from portakern.ops import plans
 from portakern.suite.accuracy import require_equal
 from portakern.suite.case import Cases, Trial
 
-_PADDED_COPY = Kernel(
-    """
-    extern "C" __global__ void padded_copy(const float* x, float* y) {
-      __shared__ __align__(16) float rows[5][608];
-      pk::memcpy_async(rows[0], 608, x, 600, 5, 600);
-      pk::memcpy_commit();
-      pk::memcpy_wait();
-      for (int i = threadIdx.x; i < 5 * 600; i += blockDim.x) y[i] = rows[i / 600][i % 600];
-    }
-    """,
-    "padded_copy",
-)
+_PADDED_COPY = """
+extern "C" __global__ void padded_copy(const float* x, float* y) {
+  __shared__ __align__(16) float rows[5][608];
+  pk::memcpy_async(rows[0], 608, x, 600, 5, 600);
+  pk::memcpy_commit();
+  pk::memcpy_wait();
+  for (int i = threadIdx.x; i < 5 * 600; i += blockDim.x) y[i] = rows[i / 600][i % 600];
+}
+"""
 
 
 def fragments(trial: Trial, dtype: torch.dtype, offset: int = 0) -> None:
@@ -30,7 +26,8 @@ def fragments(trial: Trial, dtype: torch.dtype, offset: int = 0) -> None:
     a, b = (trial.integers(rows, 128, low=-9, high=9, dtype=dtype)[:, offset : offset + 96] for rows in (32, 48))
     c, copy = trial.integers(32, 48, dtype=total), trial.empty((32, 48), dtype=total)
     before = c.clone()
-    plans.kernel("fragment_matmul", element=dtype)(a, b, c, copy, grid=(2, 3))
+    kernel = Kernel(sources.self_test_source(self_test.KERNEL), self_test.KERNEL, {"ELEMENT": dtype})
+    kernel(a, b, c, copy, grid=(2, 3))
     trial.within(self_test.error_share(c, a, b, before))
     require_equal(copy, c)
 
@@ -38,7 +35,7 @@ def fragments(trial: Trial, dtype: torch.dtype, offset: int = 0) -> None:
 def padded_copy(trial: Trial, threads: int) -> None:
     """The block is no whole number of waves of 64, and the rows lie apart in shared memory."""
     x, y = trial.normal(5, 600, dtype=torch.float32), trial.empty((5, 600), dtype=torch.float32)
-    _PADDED_COPY(x, y, grid=1, block=threads)
+    Kernel(_PADDED_COPY, "padded_copy")(x, y, grid=1, block=threads)
     require_equal(y, x)
 
 

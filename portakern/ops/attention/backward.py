@@ -10,12 +10,12 @@ import torch
 
 from portakern import dispatch, settings
 from portakern.kernel import Kernel
-from portakern.ops import checks, partial_sums, plans
+from portakern.ops import checks, partial_sums, plans, templates
 from portakern.ops.attention import tiles as tiling
 from portakern.ops.attention import validation
 from portakern.ops.attention.mask_lists import MaskLists
 from portakern.ops.attention.options import Extras, Options
-from portakern.ops.attention.problem import Problem, allows_tf32, by_head, scoring_tensors, sequence_tensors
+from portakern.ops.attention.problem import Problem, allows_tf32, by_head, sequence_tensors
 from portakern.targets import Target
 
 _plans = plans.Plans()
@@ -54,7 +54,7 @@ def run(saved: Saved, extras: Extras, options: Options, wants_mask: bool) -> lis
 
 class Kernels:
     def __init__(self, problem: Problem, target: Target, multiprocessors: int, wants_mask: bool = False) -> None:
-        self._problem, self._wants_mask = problem, wants_mask
+        self._problem, self._target, self._wants_mask = problem, target, wants_mask
         self.tiles = tiling.backward_tiles(target, problem)
         # A job takes a whole group of heads, unless that leaves too few jobs to fill the device evenly.
         jobs = problem.sequences * problem.kv_heads * plans.ceil_div(problem.usual_keys, self.tiles.keys)
@@ -68,20 +68,21 @@ class Kernels:
         self._lone_keys = may_see_one and problem.extras.sinks is None
 
     def prepare(self) -> Kernel:
-        parameters = self._problem.parameters()
-        return plans.kernel("attention/prepare", **parameters, queries=self.tiles.queries, lone_keys=self._lone_keys)
+        config = self._problem.config()
+        return templates.kernel("attention/prepare", **config, queries=self.tiles.queries, lone_keys=self._lone_keys)
 
     def main(self, for_keys: bool = True, for_queries: bool = True) -> Kernel:
-        return plans.kernel(
-            "attention/backward", **self._problem.parameters(self.lists_mask), **vars(self.tiles),
+        return templates.kernel(
+            "attention/backward", **self._problem.config(self.lists_mask),
+            **self.tiles.config(self._problem, self._target),
             group=self._problem.group, parts=self.parts, for_keys=for_keys, for_queries=for_queries,
             lone_keys=self._lone_keys, mask_gradient=self._wants_mask and for_keys,
         )  # fmt: skip
 
     def finish(self) -> Kernel:
         shape = {name: getattr(self.tiles, name) for name in ("queries", "slice", "waves")}
-        return plans.kernel(
-            "attention/finish", **self._problem.sequence_parameters(), **shape, element=self._problem.dtype
+        return templates.kernel(
+            "attention/finish", **self._problem.sequence_config(), **shape, element=self._problem.dtype
         )
 
 
@@ -109,7 +110,7 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
     checks.length("attention's number of tiles", problem.batch * problem.heads * most_slots * slices)
     empty, dtype, shapes = site.empty, q.dtype, [tuple(x.shape) for x in (q, k, v)]
     shapes[1:] = [(*shape[:-2], shape[-2] * kernels.parts, shape[-1]) for shape in shapes[1:]]
-    statistics_shape = (*rows[:2], slots * (3 if problem.keeps_residual else 2), tiles.queries)
+    statistics_shape = (*rows[:2], slots * problem.statistic_rows, tiles.queries)
     sums_shape = (*rows[:2], slots, tiles.queries * tiles.head_size)
     has_sinks, mask_shape = extras.sinks is not None, None
     if wants_mask and extras.mask is not None:
@@ -128,18 +129,18 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
     outputs = plans.Sources(by_head, saved.out, saved.out_gradient)
     inputs = plans.Sources(by_head, k, v, q)
     out, out_gradient = outputs.viewed(saved.out, saved.out_gradient)
-    per_query = [values if values is None or values.dim() == 3 else values[None] for values in _per_query(saved)]
+    per_query = {name: x if x is None or x.dim() == 3 else x[None] for name, x in _per_query(saved).items()}
     sequences, blocks = problem.sequence_arguments(), rows[0] * rows[1] * slots
     prepare = kernels.prepare().prepare(
-        out, out_gradient, *per_query, extras.sinks, buffers.statistics, buffers.query_sums, buffers.sink_gradient,
-        *sequences, grid=blocks,
+        out=out, out_gradient=out_gradient, **per_query, sinks=extras.sinks, statistics=buffers.statistics,
+        query_sums=buffers.query_sums, sink_gradient=buffers.sink_gradient, **sequences, grid=blocks,
     )  # fmt: skip
-    sources = [*inputs.viewed(k, v, q), out_gradient]
+    sources = dict(zip("kvq", inputs.viewed(k, v, q), strict=True), out_gradient=out_gradient)
     passes = [(True, False), (False, True)] if repeatable else [(True, True)]
     mains = [_Pass(site, problem, kernels, sources, buffers, *aims) for aims in passes]
     finish = kernels.finish().prepare(
-        buffers.query_sums, by_head(buffers.q_gradient), *sequences,
-        0.0 if _queries_only_shift(saved, extras) else problem.scale, grid=(blocks, slices),
+        query_sums=buffers.query_sums, q_gradient=by_head(buffers.q_gradient), **sequences,
+        scale=0.0 if _queries_only_shift(saved, extras) else problem.scale, grid=(blocks, slices),
     )  # fmt: skip
 
     sum_keys, sum_values = (_summing(site, gradient, kernels.parts) for gradient in buffers[1:3])
@@ -147,18 +148,20 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
     def plan(saved: Saved, extras: Extras) -> list[torch.Tensor | None]:
         buffers, indices = allocate(), sequence_tensors(extras)
         out, out_gradient = outputs(saved.out, saved.out_gradient)
-        written = (buffers.statistics, buffers.query_sums, buffers.sink_gradient)
-        prepare(out, out_gradient, *plans.present(*_per_query(saved), extras.sinks, *written, *indices))
-        sources = [*inputs(saved.k, saved.v, saved.q), out_gradient]
+        prepare(
+            out=out, out_gradient=out_gradient, **_per_query(saved), sinks=extras.sinks, statistics=buffers.statistics,
+            query_sums=buffers.query_sums, sink_gradient=buffers.sink_gradient, **indices,
+        )  # fmt: skip
+        sources = dict(zip("kvq", inputs(saved.k, saved.v, saved.q), strict=True), out_gradient=out_gradient)
         for main in mains:
             main(sources, buffers, extras)
-        finish(buffers.query_sums, buffers.q_gradient, *plans.present(*indices))
+        finish(query_sums=buffers.query_sums, q_gradient=buffers.q_gradient, **indices)
 
         mask, sinks = _gradient_of_shift(saved) if wants_shift else buffers.mask_gradient, buffers.sink_gradient
         if mask is not None and extras.mask is not None:
             mask = mask.sum_to_size(extras.mask.shape).to(extras.mask.dtype)
         dq, dk, dv = buffers[:3]
-        del buffers, written  # the fp32 sums make room for what follows
+        del buffers  # the fp32 sums make room for what follows
         return [dq, sum_keys(dk), sum_values(dv), mask, None if sinks is None else sinks.sum((0, 2))]
 
     return plan
@@ -189,15 +192,15 @@ def _summing(site: dispatch.Site, example: torch.Tensor, parts: int) -> Callable
     return partial_sums.prepare(site, rows, shape, dtype)
 
 
-def _per_query(saved: Saved) -> tuple[Any, ...]:
-    return saved.lse, saved.residual, saved.lse_gradient
+def _per_query(saved: Saved) -> dict[str, Any]:
+    return {"lse": saved.lse, "residual": saved.residual, "lse_gradient": saved.lse_gradient}
 
 
 class _Pass:
     """One launch of the main kernel."""
 
     def __init__(
-        self, site: dispatch.Site, problem: Problem, kernels: Kernels, sources: list[torch.Tensor], buffers: _Buffers,
+        self, site: dispatch.Site, problem: Problem, kernels: Kernels, sources: dict[str, Any], buffers: _Buffers,
         for_keys: bool, for_queries: bool,
     ) -> None:  # fmt: skip
         tiles, group = kernels.tiles, problem.group // kernels.parts if for_keys else 1
@@ -210,15 +213,17 @@ class _Pass:
         section = problem.section(site, passed_bytes, heads, jobs_per_head, least_rounds=1)
         mask_gradient = None if buffers.mask_gradient is None else problem.expanded(buffers.mask_gradient)
         self._launch = kernels.main(for_keys, for_queries).prepare(
-            *sources, buffers.statistics, by_head(buffers.k_gradient), by_head(buffers.v_gradient), buffers.query_sums,
-            mask_gradient, lists and lists.example(), *problem.sequence_arguments(), *problem.scoring_arguments(),
-            problem.batch, heads, slots, section,
-            problem.batch * heads * jobs_per_head,
+            **sources, statistics=buffers.statistics, k_gradient=by_head(buffers.k_gradient),
+            v_gradient=by_head(buffers.v_gradient), query_sums=buffers.query_sums, mask_gradient=mask_gradient,
+            mask_lists=lists and lists.example(), **problem.sequence_arguments(), **problem.scoring_arguments(),
+            batch=problem.batch, heads=heads, slots=slots, section=section, jobs=problem.batch * heads * jobs_per_head,
         )  # fmt: skip
         self._lists = lists
 
-    def __call__(self, sources: list[torch.Tensor], buffers: _Buffers, extras: Extras) -> None:
-        listed = self._lists(extras.mask) if self._lists else None
-        written = (buffers.k_gradient, buffers.v_gradient, buffers.query_sums, buffers.mask_gradient)
-        others = (listed, *sequence_tensors(extras), *scoring_tensors(extras))
-        self._launch(*sources, buffers.statistics, *plans.present(*written, *others))
+    def __call__(self, sources: dict[str, Any], buffers: _Buffers, extras: Extras) -> None:
+        self._launch(
+            **sources, statistics=buffers.statistics, k_gradient=buffers.k_gradient, v_gradient=buffers.v_gradient,
+            query_sums=buffers.query_sums, mask_gradient=buffers.mask_gradient,
+            mask_lists=self._lists(extras.mask) if self._lists else None, **sequence_tensors(extras), mask=extras.mask,
+            slopes=extras.alibi_slopes, seed=extras.seed,
+        )  # fmt: skip

@@ -8,12 +8,12 @@ import torch
 
 from portakern import dispatch, settings
 from portakern.kernel import Kernel
-from portakern.ops import checks, merge, plans
+from portakern.ops import checks, merge, plans, templates
 from portakern.ops.attention import tiles as tiling
 from portakern.ops.attention import validation
 from portakern.ops.attention.mask_lists import MaskLists
 from portakern.ops.attention.options import Extras, Options
-from portakern.ops.attention.problem import Problem, allows_tf32, by_head, scoring_tensors, sequence_tensors
+from portakern.ops.attention.problem import Problem, allows_tf32, by_head
 from portakern.targets import Target
 
 Results = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
@@ -41,7 +41,7 @@ class Choice:
     """How a problem is cut into jobs on a target."""
 
     def __init__(self, problem: Problem, target: Target, multiprocessors: int) -> None:
-        self.problem = problem
+        self.problem, self.target = problem, target
         is_short = problem.usual_queries <= _SHORT_QUERIES and problem.queries * problem.group <= checks.LONGEST
         # A group's heads share a tile when they would each leave most of one empty.
         self.heads_in_tile = problem.group if is_short and problem.usual_queries <= tiling.FEW_ROWS else 1
@@ -60,10 +60,10 @@ class Choice:
 
     def kernel(self) -> Kernel:
         problem, pages = self.problem, self.problem.extras.block_table
-        return plans.kernel(
-            "attention/forward", **problem.parameters(self.lists_mask), **vars(self.tiles), group=problem.group,
-            packs_heads=self.heads_in_tile > 1, split=self.splits > 1, slices=self.slices, page_size=problem.page_size,
-            page=torch.int32 if pages is None else pages.dtype, one_query=self.one_query,
+        return templates.kernel(
+            "attention/forward", **problem.config(self.lists_mask), **self.tiles.config(problem, self.target),
+            group=problem.group, packs_heads=self.heads_in_tile > 1, one_query=self.one_query, split=self.splits > 1,
+            slices=self.slices, page_size=problem.page_size, page=torch.int32 if pages is None else pages.dtype,
         )  # fmt: skip
 
 
@@ -117,19 +117,24 @@ def _plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, opt
     if choice.one_query:  # its heads are then a plain matrix, which loads faster than gathered rows
         q = q.squeeze(2).unflatten(1, (-1, problem.group))
     launch = choice.kernel().prepare(
-        q, k, v, *written, extras.sinks, extras.block_table, lists and lists.example(),
-        *problem.sequence_arguments(), *problem.scoring_arguments(), problem.batch, choice.heads, choice.slots, section,
-        splits, jobs,
+        q=q, k=k, v=v, out=written[0], lse=written[1], residual=written[2], sinks=extras.sinks,
+        pages=extras.block_table, mask_lists=lists and lists.example(), **problem.sequence_arguments(),
+        **problem.scoring_arguments(), batch=problem.batch, heads=choice.heads, slots=choice.slots, section=section,
+        splits=splits, jobs=jobs,
     )  # fmt: skip
 
     def plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras) -> Results:
         final = results()
-        written = partial_results() if merge_splits else final
-        listed = lists(extras.mask) if lists else None
-        others = (extras.sinks, extras.block_table, listed, *sequence_tensors(extras), *scoring_tensors(extras))
-        launch(*sources(q, k, v), *plans.present(*written, *others))
+        out, lse, residual = partial_results() if merge_splits else final
+        q, k, v = sources(q, k, v)
+        launch(
+            q=q, k=k, v=v, out=out, lse=lse, residual=residual, sinks=extras.sinks, pages=extras.block_table,
+            mask_lists=lists(extras.mask) if lists else None, query_offsets=extras.cu_seqlens_q,
+            key_offsets=extras.cu_seqlens_k, key_counts=extras.kv_lens, mask=extras.mask, slopes=extras.alibi_slopes,
+            seed=extras.seed,
+        )  # fmt: skip
         if merge_splits:
-            merge_splits(*plans.present(*written, *final))
+            merge_splits(outs=out, lses=lse, residuals=residual, out=final[0], lse=final[1], residual=final[2])
         return final
 
     return plan

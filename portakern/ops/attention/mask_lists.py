@@ -9,12 +9,12 @@ import torch
 
 from portakern.dispatch import Site
 from portakern.kernel import Kernel
-from portakern.ops import plans
+from portakern.ops import plans, templates
 from portakern.ops.attention.problem import Problem
 
 
 def kernels(dtype: torch.dtype) -> tuple[Kernel, Kernel]:
-    return plans.kernel("attention/mask_tiles", mask_element=dtype), plans.kernel("attention/mask_lists")
+    return templates.kernel("attention/mask_tiles", mask_element=dtype), templates.kernel("attention/mask_lists")
 
 
 class MaskLists:
@@ -40,8 +40,12 @@ class MaskLists:
 
         sort, gather = kernels(mask.dtype)
         rows = math.prod(by_job.shape[:3])
-        self._sort = sort.prepare(mask, states, group, queries, keys, grid=states.numel())
-        self._gather = gather.prepare(by_job.expand(-1, -1, -1, passed), lists, rows, grid=plans.ceil_div(rows, 128))
+        self._sort = sort.prepare(
+            mask=mask, states=states, group=group, queries=queries, keys=keys, grid=states.numel()
+        )
+        self._gather = gather.prepare(
+            states=by_job.expand(-1, -1, -1, passed), lists=lists, rows=rows, grid=plans.ceil_div(rows, 128)
+        )
         self._by_job = (*whole[:2], kept, -1)
 
     def example(self) -> torch.Tensor:
@@ -51,6 +55,6 @@ class MaskLists:
     def __call__(self, mask: Any) -> torch.Tensor:
         states = self._empty(self._states_shape, dtype=torch.uint8)
         lists = self._empty(self._lists_shape, dtype=torch.int32)
-        self._sort(mask, states)
-        self._gather(states, lists)
+        self._sort(mask=mask, states=states)
+        self._gather(states=states, lists=lists)
         return lists

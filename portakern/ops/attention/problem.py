@@ -1,4 +1,4 @@
-"""One call's sizes and options, and the parameters and arguments that they give the kernels' shared headers."""
+"""One call's sizes and options, and the config and arguments that they give the kernels' shared headers."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from portakern import settings
 from portakern.dispatch import Site
 from portakern.ops import plans
 from portakern.ops.attention import validation
@@ -19,15 +20,11 @@ def by_head(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def allows_tf32(dtype: torch.dtype) -> bool:
-    if dtype != torch.float32:
-        return False
-    matmul = torch.backends.cuda.matmul
-    precision = getattr(matmul, "fp32_precision", None)  # from torch 2.9 on, the older switch may refuse to be read
-    return matmul.allow_tf32 if precision is None else precision == "tf32"
+    return dtype == torch.float32 and settings.allows_tf32()
 
 
 def keeps_residual(q: torch.Tensor, mask: torch.Tensor | None) -> bool:
-    """Whether the backward pass needs what rounding took from the lse, as in kernels/attention/scoring.h."""
+    """Whether the backward pass needs what rounding took from the lse, which shows in fp32 and beside a huge mask."""
     return q.dtype == torch.float32 or (mask is not None and mask.dtype != torch.bool)
 
 
@@ -50,6 +47,7 @@ class Problem:
         self.sequences = self.batch if extras.cu_seqlens_q is None else len(extras.cu_seqlens_q) - 1
         self.scale = self.head_size**-0.5 if options.scale is None else options.scale
         self.keeps_residual = keeps_residual(q, extras.mask)
+        self.statistic_rows = 2 + self.keeps_residual
         self.adds_mask = extras.mask is not None and extras.mask.dtype != torch.bool
 
         # Only the device knows a packed batch's lengths, so tiles are chosen for their mean.
@@ -64,7 +62,7 @@ class Problem:
         return biased or self.options.softcap > 0 or self.dtype == torch.float32 or not self.scale > 1e-30
 
     @property
-    def is_intricate(self) -> bool:
+    def has_costly_scores(self) -> bool:
         """Whether each score takes enough work that a smaller tile must leave registers for it."""
         return self.extras.mask is not None or self.options.dropout_p > 0 or self.options.softcap > 0
 
@@ -82,7 +80,7 @@ class Problem:
         )
 
     def slots(self, rows: int, tile_rows: int) -> int:
-        """A bound on the tiles in a batch row: see Parts in kernels/parts.h."""
+        """A bound on the tiles in a batch row: see kernels/lib/packed_batch.h."""
         return rows // tile_rows + self.sequences + 2 if self.packed else plans.ceil_div(rows, tile_rows)
 
     def section(
@@ -97,7 +95,7 @@ class Problem:
         sections = max(total // max(cached, balanced), 1)
         return min(plans.round_up(plans.ceil_div(total, sections), grain), total)
 
-    def sequence_parameters(self) -> dict[str, Hashable]:
+    def sequence_config(self) -> dict[str, Hashable]:
         extras = self.extras
         return {
             "packed": self.packed,
@@ -108,10 +106,10 @@ class Problem:
             "key_count": _dtype(extras.kv_lens),
         }
 
-    def parameters(self, mask_lists: bool = False) -> dict[str, Hashable]:
+    def config(self, mask_lists: bool = False) -> dict[str, Hashable]:
         extras = self.extras
         return {
-            **self.sequence_parameters(),
+            **self.sequence_config(),
             "element": self.dtype,
             "tf32": allows_tf32(self.dtype),
             "softcap": self.options.softcap > 0,
@@ -122,23 +120,28 @@ class Problem:
             "mask_element": _dtype(extras.mask, torch.bool),
             "mask_lists": mask_lists,
             "scale_first": self.rescores,
+            "keeps_residual": self.keeps_residual,
         }
 
-    def sequence_arguments(self) -> list[Any]:
+    def sequence_arguments(self) -> dict[str, Any]:
         widest = max(self.queries, self.keys)
         left, right = (widest if side == UNBOUNDED else min(side, widest) for side in self.options[:2])
-        return [*sequence_tensors(self.extras), self.queries, self.keys, left, right, self.options.top_left]
+        sizes = {"queries": self.queries, "keys": self.keys, "left": left, "right": right}
+        return {**sequence_tensors(self.extras), **sizes, "top_left": self.options.top_left}
 
-    def scoring_arguments(self) -> list[Any]:
-        mask, slopes, seed = scoring_tensors(self.extras)
+    def scoring_arguments(self) -> dict[str, Any]:
+        mask, slopes = self.extras.mask, self.extras.alibi_slopes
         softcap, dropout_p = self.options.softcap, self.options.dropout_p
-        return [
-            None if mask is None else self.expanded(mask),
-            None if slopes is None else slopes.expand(self.sequences, self.heads),
-            seed,
-            *(self.scale, softcap, self.scale / softcap if softcap else 0.0),
-            *(1 / (1 - dropout_p) if dropout_p < 1 else 0.0, drop_threshold(dropout_p)),
-        ]
+        return {
+            "mask": None if mask is None else self.expanded(mask),
+            "slopes": None if slopes is None else slopes.expand(self.sequences, self.heads),
+            "seed": self.extras.seed,
+            "scale": self.scale,
+            "softcap": softcap,
+            "scale_over_softcap": self.scale / softcap if softcap else 0.0,
+            "kept_scale": 1 / (1 - dropout_p) if dropout_p < 1 else 0.0,
+            "drop_below": drop_threshold(dropout_p),
+        }
 
     def expanded(self, like_mask: torch.Tensor) -> torch.Tensor:
         keys = self.keys if self.keys else like_mask.shape[-1] if like_mask.dim() else 1
@@ -149,9 +152,5 @@ def drop_threshold(dropout_p: float) -> int:
     return min(round(dropout_p * 2**32), 2**32 - 1)
 
 
-def sequence_tensors(extras: Extras) -> tuple[torch.Tensor | None, ...]:
-    return extras.cu_seqlens_q, extras.cu_seqlens_k, extras.kv_lens
-
-
-def scoring_tensors(extras: Extras) -> tuple[torch.Tensor | None, ...]:
-    return extras.mask, extras.alibi_slopes, extras.seed
+def sequence_tensors(extras: Extras) -> dict[str, torch.Tensor | None]:
+    return {"query_offsets": extras.cu_seqlens_q, "key_offsets": extras.cu_seqlens_k, "key_counts": extras.kv_lens}

@@ -5,11 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import torch
 
 from portakern import tuning
 from portakern.ops import plans
 from portakern.ops.attention.problem import Problem
+from portakern.ops.shared_memory import first_that_fits, float_rows, that_fit, tile, total_bytes
 from portakern.targets import Target
 
 FEW_ROWS = 64  # up to here a tile is mostly idle, and the memory sets the pace
@@ -28,10 +31,14 @@ class ForwardTiles:
     query_stages: int = 1
     resident: int = 1
 
-    def shared_bytes(self, itemsize: int) -> int:
-        queries = self.query_stages * self.queries * self.head_size
-        keys = self.stages * self.keys * (self.head_size + self.value_size)
-        return (queries + keys) * itemsize + plans.scratch_bytes(self.waves)
+    def config(self, problem: Problem, target: Target) -> dict[str, Any]:
+        rings = {
+            "query_ring": tile(problem.dtype, self.queries, self.head_size).ring(self.query_stages),
+            "key_ring": tile(problem.dtype, self.keys, self.head_size).ring(self.stages),
+            "value_ring": tile(problem.dtype, self.keys, self.value_size).ring(self.stages),
+        }
+        size = total_bytes(rings.values(), self.waves, target)
+        return {**rings, "waves": self.waves, "resident": self.resident, "shared_bytes": size}
 
 
 @dataclass(frozen=True)
@@ -46,11 +53,21 @@ class BackwardTiles:
     buffers: int = 1
     resident: int = 1
 
-    def shared_bytes(self, itemsize: int) -> int:
-        rows = 2 * (self.key_stages * self.keys + self.query_stages * self.queries)
-        tiles = (rows * self.head_size + self.buffers * self.keys * self.queries) * itemsize
-        statistics = plans.round_up(3 * 4 * self.queries * self.query_stages, plans.ALIGNMENT_BYTES)
-        return tiles + statistics + plans.scratch_bytes(self.waves)
+    def config(self, problem: Problem, target: Target) -> dict[str, Any]:
+        parts = {
+            "query_ring": tile(problem.dtype, self.queries, self.head_size).ring(self.query_stages),
+            "key_ring": tile(problem.dtype, self.keys, self.head_size).ring(self.key_stages),
+            "statistics_ring": float_rows(problem.statistic_rows, self.queries).ring(self.query_stages),
+            "buffers": tile(problem.dtype, self.keys, self.queries, blockwise=True).array(self.buffers),
+        }
+        size = total_bytes(
+            [*parts.values(), parts["query_ring"], parts["key_ring"]], self.waves, target
+        )  # dO's and V's
+        has_registers = target.asynchronous_products and self.waves % 4 == 0 and self.queries <= 64
+        return {
+            **parts, "slice": self.slice, "waves": self.waves, "resident": self.resident, "shared_bytes": size,
+            "weight": torch.float32 if has_registers else problem.dtype,
+        }  # fmt: skip
 
 
 _Tiles = TypeVar("_Tiles", ForwardTiles, BackwardTiles)
@@ -71,12 +88,12 @@ def _chosen(
     candidates: Callable[[Target, _Tiles], Iterator[_Tiles]],
 ) -> _Tiles:  # fmt: skip
     def size(tiles: _Tiles) -> int:
-        return tiles.shared_bytes(problem.dtype.itemsize)
+        return tiles.config(problem, target)["shared_bytes"]
 
-    ruled = plans.first_that_fits(tilings, size, target)
-    if problem.is_intricate or problem.dtype.itemsize == 4:  # these need other registers than a tuned call did
+    ruled = first_that_fits(tilings, size, target)
+    if problem.has_costly_scores or problem.dtype.itemsize == 4:  # these need other registers than a tuned call did
         return ruled
-    return tuning.choose(kind, target, "16-bit", ruled, lambda: plans.that_fit(candidates(target, ruled), size, target))
+    return tuning.choose(kind, target, "16-bit", ruled, lambda: that_fit(candidates(target, ruled), size, target))
 
 
 def _forward_tilings(target: Target, problem: Problem, rows: int, multiprocessors: int) -> Iterator[ForwardTiles]:
@@ -88,17 +105,17 @@ def _forward_tilings(target: Target, problem: Problem, rows: int, multiprocessor
     value = max(plans.round_up(plans.ceil_div(problem.value_size, slices), 32), 32)
 
     if target.asynchronous_products and not is_float:
-        keys = 128 if value <= 128 and not problem.is_intricate else 64
+        keys = 128 if value <= 128 and not problem.has_costly_scores else 64
         if rows <= FEW_ROWS:
             stages = 6 if max(head, value) <= 64 else 3
             rounds = problem.sequences * problem.heads / problem.group / multiprocessors
-            if 1 < rounds < 1.75 and max(head, value) <= 128 and not problem.is_intricate:
+            if 1 < rounds < 1.75 and max(head, value) <= 128 and not problem.has_costly_scores:
                 # A second round would leave the memory idle, so two smaller blocks share each multiprocessor.
                 yield ForwardTiles(head, value, 64, 64, 4, stages=2 * stages // 3, resident=2)
             yield ForwardTiles(head, value, 64, 64, 4, stages)
         else:
             is_large = rows >= _LONG_ROWS and problem.sequences * problem.heads * rows >= _LONG_ROWS * multiprocessors
-            if is_large and max(head, value) <= 64 and not (problem.is_intricate or problem.rescores):
+            if is_large and max(head, value) <= 64 and not (problem.has_costly_scores or problem.rescores):
                 # The softmax sets the pace, and a third group of waves hides more of it.
                 yield ForwardTiles(head, value, 192, keys, 12, stages=3, query_stages=2)
             yield ForwardTiles(head, value, 128, keys, 8, stages=3, query_stages=2)  # small heads have short jobs
@@ -106,7 +123,7 @@ def _forward_tilings(target: Target, problem: Problem, rows: int, multiprocessor
         yield from (ForwardTiles(head, value, 64, n, 4, stages=2) for n in (64, 32, 16))
     elif not (target.bulky_operands or is_float):
         # Two blocks of rows to a wave halve the reads of shared memory, where their sums fit in its registers.
-        if rows > FEW_ROWS and value <= 128 and not problem.is_intricate:
+        if rows > FEW_ROWS and value <= 128 and not problem.has_costly_scores:
             keys = 32 if target.prefetches_in_registers and value * 32 // target.wave_size > 64 else 64
             yield from (ForwardTiles(head, value, 128, n, 4) for n in (keys, 32))
         if head + value <= 256:
@@ -125,13 +142,13 @@ def _backward_tilings(target: Target, problem: Problem) -> Iterator[BackwardTile
     width = min(head, 64 if target.bulky_operands or is_float else 128)
 
     if target.asynchronous_products and not is_float:
-        if head <= 128 and not problem.is_intricate:
+        if head <= 128 and not problem.has_costly_scores:
             yield BackwardTiles(head, width, 8192 // head, 128, 8, query_stages=2, buffers=2)
-        yield BackwardTiles(head, 64 if problem.is_intricate else width, 64, 64, 4, query_stages=2, buffers=2)
+        yield BackwardTiles(head, 64 if problem.has_costly_scores else width, 64, 64, 4, query_stages=2, buffers=2)
     if not (target.bulky_operands or is_float):
         stages = 1 if target.prefetches_in_registers else 2
         lanes_to_spare = target.wave_size == 64 or not target.prefetches_in_registers or width == 64
-        if lanes_to_spare and not problem.is_intricate:
+        if lanes_to_spare and not problem.has_costly_scores:
             if stages > 1 and head == 128:  # twice the keys halve the atomic additions, and each wave's share of dQ
                 yield BackwardTiles(head, width, 32, 128, 8, query_stages=stages)
             yield from (BackwardTiles(head, width, 32, 64, 4, query_stages=n) for n in (stages, 1))

@@ -89,7 +89,7 @@ def _plan(
     multiply = product.prepare(dispatch.site_of(x.device), example, form, (*x.shape[:-1], len(values)), x.dtype)
 
     def plan(x: torch.Tensor, *rest: Any) -> torch.Tensor:
-        return multiply(*plans.present(*operands(quantizer(x.reshape(rows, depth)), *rest)))
+        return multiply(operands(quantizer(x.reshape(rows, depth)), *rest))
 
     return plan
 

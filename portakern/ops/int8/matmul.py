@@ -96,7 +96,9 @@ def _plan(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: An
     pairs = zip(plans.present(a, b, scale_a, scale_b, bias), plans.present(*operands), strict=True)
     copies = any(given.data_ptr() != operand.data_ptr() for given, operand in pairs)
     multiply = product.prepare(dispatch.site_of(a.device), operands, product.Form(), (*a.shape[:-1], len(b)), output)
-    return lambda *tensors: multiply(*plans.present(*(_operands(*tensors) if copies else tensors)))
+    if copies:
+        return lambda *tensors: multiply(_operands(*tensors))
+    return lambda a, b, *rest: multiply(product.Operands(a, b, None, None, None, *rest))
 
 
 def _fake(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> torch.Tensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,7 +13,17 @@ import torch
 from portakern import tuning
 from portakern.dispatch import Site
 from portakern.kernel import Kernel
-from portakern.ops import partial_sums, plans
+from portakern.ops import partial_sums, plans, templates
+from portakern.ops.shared_memory import (
+    NOTHING,
+    SharedType,
+    first_that_fits,
+    float_rows,
+    floats,
+    that_fit,
+    tile,
+    total_bytes,
+)
 from portakern.targets import KIB, Target
 
 OVERFLOWING_DEPTH = 2**31 // 128**2
@@ -27,7 +36,7 @@ _WIDTHS = (256, 224, 192, 176, 160, 128, 112, 96, 64, 32)
 
 
 class Form(NamedTuple):
-    """As the parameters of kernels/int8/matmul.cpp."""
+    """As in the config of kernels/int8/matmul.h."""
 
     a_block: int = 0
     b_block: int = 0
@@ -47,8 +56,6 @@ class Form(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """As that kernel's arguments."""
-
     a: torch.Tensor
     b: torch.Tensor
     a_high: torch.Tensor | None = None
@@ -59,7 +66,8 @@ class Operands(NamedTuple):
     bias: torch.Tensor | None = None
 
 
-_SWAPPED = (1, 0, 2, 4, 3, 6, 5, 7)  # the order of Operands that exchanges the factors, with their scales
+_NAMES = ("a_values", "b_values", "a_high", "a_scales", "b_scales", "scale_a", "scale_b", "bias")  # in the kernel
+_SWAPPED_NAMES = ("b_values", "a_values", "a_high", "b_scales", "a_scales", "scale_b", "scale_a", "bias")
 
 
 @dataclass(frozen=True)
@@ -72,18 +80,27 @@ class Tiles:
     stages: int = 1
     resident: int = 1
 
-    def stage_bytes(self, form: Form) -> int:
-        factors = ((1 + form.high_plane) * self.rows + self.cols) * self.depth
-        sides = ((form.a_block, self.rows), (form.b_block, self.cols))
-        scales = sum(
-            plans.round_up(4 * plans.ceil_div(self.depth, block) * lines, 128) for block, lines in sides if block
-        )
-        return factors + scales
+    def stage(self, form: Form) -> dict[str, SharedType]:
+        """What one step loads, by its name in the kernel's config. The left tile comes once for each plane."""
+        parts = {}
+        for side, lines, block in (("left", self.rows, form.a_block), ("right", self.cols, form.b_block)):
+            parts[side] = tile(torch.int8, lines, self.depth, blockwise=form.block == 32)
+            if block:
+                parts[f"{side}_scale"] = float_rows(plans.ceil_div(self.depth, block), lines)
+        return parts
 
-    def shared_bytes(self, form: Form) -> int:
-        rest = plans.scratch_bytes(self.wave_rows * self.wave_cols) + 2 * plans.ALIGNMENT_BYTES
-        rest += plans.round_up(8 * self.cols, plans.ALIGNMENT_BYTES)  # the columns' scales and bias
-        return self.stages * self.stage_bytes(form) + rest
+    def stage_bytes(self, form: Form) -> int:
+        stage = self.stage(form)
+        return sum(part.bytes for part in stage.values()) + form.high_plane * stage["left"].bytes
+
+    def config(self, form: Form, target: Target) -> dict[str, Any]:
+        parts = {"left_scale_ring": NOTHING, "right_scale_ring": NOTHING}
+        parts |= {f"{name}_ring": part.ring(self.stages) for name, part in self.stage(form).items()}
+        parts["columns"] = floats(2).array(self.cols)  # a scale and a bias
+        planes = [parts["left_ring"]] * form.high_plane
+        size = total_bytes([*parts.values(), *planes], self.wave_rows * self.wave_cols, target)
+        team = {"wave_rows": self.wave_rows, "wave_cols": self.wave_cols, "resident": self.resident}
+        return {**parts, **team, **form._asdict(), "shared_bytes": size}
 
 
 class Choice:
@@ -108,8 +125,8 @@ class Choice:
 
         shapes = _tall_shapes(N, form) if self.swapped else _shapes(target, M, form)
         tilings = _deepest(sorted(shapes, key=lambda tiles: cost(tiles, best_splits(tiles))), target, form)
-        ruled = plans.first_that_fits(tilings, lambda tiles: tiles.shared_bytes(form), target)
-        self.form = form
+        ruled = first_that_fits(tilings, lambda tiles: tiles.config(form, target)["shared_bytes"], target)
+        self.form, self.target = form, target
         self.tiles = tuning.choose(
             "int8", target, str(form), ruled, lambda: _deepest(_candidates(target, ruled, form), target, form)
         )
@@ -120,8 +137,8 @@ class Choice:
         return torch.float32 if self.splits > 1 and output.is_floating_point else output
 
     def kernel(self, output: torch.dtype, bias: torch.dtype = torch.float32) -> Kernel:
-        parameters = {**vars(self.tiles), **self.form._asdict(), "split": self.splits > 1, "swapped": self.swapped}
-        return plans.kernel("int8/matmul", output=self.written(output), bias=bias, **parameters)
+        config = {**self.tiles.config(self.form, self.target), "split": self.splits > 1, "swapped": self.swapped}
+        return templates.kernel("int8/matmul", output=self.written(output), bias=bias, **config)
 
 
 def _microseconds(tiles: Tiles, form: Form, rounds: int, splits: int, M: int, N: int, K: int) -> float:
@@ -182,25 +199,28 @@ def _deepest(shapes: Iterable[Tiles], target: Target, form: Form) -> Iterator[Ti
         if target.persistent_blocks:
             most = min(max(_RING_BYTES // shape.stage_bytes(form), _USUAL_STAGES), _MOST_STAGES)
         staged = (replace(shape, stages=stages) for stages in range(most, 0, -1))
-        yield from itertools.islice(plans.that_fit(staged, lambda tiles: tiles.shared_bytes(form), target), 1)
+        yield from itertools.islice(
+            that_fit(staged, lambda tiles: tiles.config(form, target)["shared_bytes"], target), 1
+        )
 
 
 def prepare(
     site: Site, operands: Operands, form: Form, shape: Sequence[int], output: torch.dtype
 ) -> Callable[..., torch.Tensor]:
-    """What multiplies operands laid out as these are, given those that are not None. The result has that shape."""
+    """What multiplies operands laid out as these are. The result has that shape."""
     (M, K), N = operands.a.shape, len(operands.b)
     choice = Choice(site.target, site.device.multiprocessors, M, N, K, form)
     parts_shape = (choice.splits, M, N)
     allocate = site.allocator(parts_shape if choice.splits > 1 else tuple(shape), choice.written(output))
     parts, bias = allocate().view(parts_shape), torch.float32 if operands.bias is None else operands.bias.dtype
-    places, given = _SWAPPED if choice.swapped else range(len(operands)), [x is not None for x in operands]
-    arranged = operator.itemgetter(*(sum(given[:place]) for place in places if given[place]))
-    launch = choice.kernel(output, bias).prepare(*(operands[place] for place in places), parts, choice.jobs)
+    names = _SWAPPED_NAMES if choice.swapped else _NAMES
+    named: dict[str, Any] = dict(zip(names, operands, strict=True))
+    launch = choice.kernel(output, bias).prepare(**named, b_high=None, out=parts, jobs=choice.jobs)
     add_up = partial_sums.prepare(site, parts.transpose(0, 1), shape, output) if choice.splits > 1 else None
 
-    def multiply(*tensors: Any) -> torch.Tensor:
-        launch(*arranged(tensors), written := allocate())
+    def multiply(operands: Operands) -> torch.Tensor:
+        written = allocate()
+        launch(**dict(zip(names, operands, strict=True)), out=written)
         return add_up(written) if add_up else written
 
     return multiply

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from portakern import arguments, dispatch
-from portakern.ops import plans
+from portakern.ops import plans, templates
 
 BLOCKS = (32, 128)
 ROTATION = 128
@@ -59,16 +59,16 @@ class Quantizer:
 
         runs = max(plans.ceil_div(depth, _RUN), 1)
         share = _narrow_share(site, runs) or _wide_share(site, runs, block)
-        kernel = plans.kernel(
+        kernel = templates.kernel(
             "int8/quantize", element=x.dtype, rotate=rotate, block=block, high_plane=high_plane,
             threads=share.most_threads, row_threads=share.row_threads if share.rows > 1 else 0, held=share.held,
-            long=block == 0 and share.held * share.row_threads < runs,
+            is_long=block == 0 and share.held * share.row_threads < runs,
             whole=x.shape[1] % _RUN == 0 and arguments.is_source(x),
         )  # fmt: skip
         low, high, scales = self.allocate()
         ahead = site.device.multiprocessors * max(_RESIDENT_THREADS // share.row_threads, 1)
         self._launch = kernel.prepare(
-            x, low, high, scales.T[:rows], ahead, grid=plans.ceil_div(rows, share.rows),
+            x=x, low=low, high=high, scales=scales.T[:rows], ahead=ahead, grid=plans.ceil_div(rows, share.rows),
             block=share.rows * share.row_threads, leaves_room=True,
         )  # fmt: skip
 
@@ -77,9 +77,9 @@ class Quantizer:
         return self._new_plane(), self._new_plane() if self._has_high_plane else None, self._new_scales()
 
     def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, Any, torch.Tensor]:
-        results = self.allocate()
-        self._launch(x, *plans.present(*results))
-        return results
+        low, high, scales = self.allocate()
+        self._launch(x=x, low=low, high=high, scales=scales)
+        return low, high, scales
 
 
 class Restorer:
@@ -95,11 +95,15 @@ class Restorer:
         dtype: torch.dtype,
     ) -> None:
         self._allocate = dispatch.site_of(values.device).allocator((len(values), depth), dtype)
-        kernel = plans.kernel("int8/restore", input=values.dtype, output=dtype, rotate=rotate)
+        kernel = templates.kernel("int8/restore", input=values.dtype, output=dtype, rotate=rotate)
         self._launch = kernel.prepare(
-            values, scales, self._allocate(), block or max(values.shape[1], 1), grid=len(values)
+            values=values,
+            scales=scales,
+            out=self._allocate(),
+            block_size=block or max(values.shape[1], 1),
+            grid=len(values),
         )
 
     def __call__(self, values: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
-        self._launch(*plans.present(values, scales), out := self._allocate())
+        self._launch(values=values, scales=scales, out=(out := self._allocate()))
         return out

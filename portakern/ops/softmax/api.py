@@ -101,15 +101,12 @@ def _plan(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mas
     allocate = dispatch.site_of(x.device).allocator(tuple(x.shape), dtype or x.dtype)
     if x.numel() == 0:
         return lambda x, mask: allocate()
-    operands, defines = (x, mask, allocate()), {"log": log, "scaled": bool(scale != 1)}
-    launch = sweep.prepare("forward", operands, operator.index(dim), [scale], defines, causal=bool(causal))
+    operands, config = (x, mask, allocate()), {"log": log, "scaled": bool(scale != 1)}
+    launch = sweep.prepare("forward", operands, operator.index(dim), {"scale": scale}, config, causal=bool(causal))
 
     def plan(x: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         y = allocate()
-        if mask is None:
-            launch(x, y)
-        else:
-            launch(x, mask, y)
+        launch(first=x, second=mask, out=y)
         return y
 
     return plan
@@ -127,11 +124,11 @@ def _plan_backward(
     if y.numel() == 0:
         return lambda y, dy: empty(shape, dtype=dtype)
     operands = (y, dy, empty(shape, dtype=dtype))
-    launch = sweep.prepare("backward", operands, dim, [scale], {"log": log, "masked": masked}, causal=causal)
+    launch = sweep.prepare("backward", operands, dim, {"scale": scale}, {"log": log, "masked": masked}, causal=causal)
 
     def plan(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
         dx = empty(shape, dtype=dtype)
-        launch(y, dy, dx)
+        launch(first=y, second=dy, out=dx)
         return dx
 
     return plan

@@ -15,8 +15,8 @@ _MULTIPROCESSORS, _MOST_THREADS = 100, 1024
 
 
 def default_kernels(target: Target) -> dict[str, Kernel]:
-    def kernel(name: str, shape: sharing.Shape, *dtypes: torch.dtype | None, **defines: Hashable) -> Kernel:
-        return sweep.kernel(name, sharing.choose(shape, target, _MULTIPROCESSORS, _MOST_THREADS), dtypes, **defines)
+    def kernel(name: str, shape: sharing.Shape, *dtypes: torch.dtype | None, **config: Hashable) -> Kernel:
+        return sweep.kernel(name, sharing.choose(shape, target, _MULTIPROCESSORS, _MOST_THREADS), dtypes, **config)
 
     bf16, fp32 = torch.bfloat16, torch.float32
     short, long = sharing.Shape(4096, 1024, 8, 2), sharing.Shape(4096, 50257, 8, 2, ragged=True)

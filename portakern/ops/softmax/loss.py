@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from portakern import arrays, dispatch, settings
-from portakern.ops import checks, plans, registry
+from portakern.ops import checks, plans, registry, templates
 from portakern.ops.softmax import sweep
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -77,13 +77,16 @@ def _plan(logits: torch.Tensor, target: torch.Tensor, ignored: int, reduction: s
         return [site.empty(shape, dtype=torch.float32) for shape in shapes]
 
     def adder(size: int, shape: tuple[int, ...]) -> Callable[..., list[torch.Tensor]]:
-        launch = plans.kernel("softmax/loss_total").prepare(
-            *floats((size,), (size,), shape, shape), size, reduction == "mean" and not shape, grid=shape or 1
+        tensors: dict[str, Any] = dict(
+            zip(("losses", "counts", "loss_sums", "count_sums"), floats((size,), (size,), shape, shape), strict=True)
+        )
+        launch = templates.kernel("softmax/loss_total").prepare(
+            **tensors, size=size, averages=reduction == "mean" and not shape, grid=shape or 1
         )
 
-        def add(*terms: torch.Tensor) -> list[torch.Tensor]:
+        def add(losses: torch.Tensor, counts: torch.Tensor) -> list[torch.Tensor]:
             sums = floats(shape, shape)
-            launch(*terms, *sums)
+            launch(losses=losses, counts=counts, loss_sums=sums[0], count_sums=sums[1])
             return sums
 
         return add
@@ -93,13 +96,14 @@ def _plan(logits: torch.Tensor, target: torch.Tensor, ignored: int, reduction: s
     if reduction != "none":
         adders = [adder(rows, ())] if rows <= _ONE_BLOCK_ADDS else [adder(rows, (blocks,)), adder(blocks, ())]
     shapes = ((rows,), (rows,), (rows, 2))
-    others = [target, ignored, smoothing, *floats(*shapes)]
-    defines = {"target": target.dtype, "smoothed": smoothing > 0}
-    launch = sweep.prepare("loss", (logits, None, None), 1, others, defines) if rows else lambda *_: None
+    others = {"targets": target, "ignored": ignored, "smoothing": smoothing}
+    others |= dict(zip(("losses", "counts", "statistics"), floats(*shapes), strict=True))
+    config = {"target": target.dtype, "smoothed": smoothing > 0}
+    launch = sweep.prepare("loss", (logits, None, None), 1, others, config) if rows else lambda **_: None
 
     def plan(logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, ...]:
         *terms, statistics = floats(*shapes)
-        launch(logits, target, *terms, statistics)
+        launch(first=logits, targets=target, losses=terms[0], counts=terms[1], statistics=statistics)
         for add in adders:
             terms = add(*terms)
         return *terms, statistics
@@ -116,7 +120,7 @@ def _fake(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reducti
 def _run_backward(*arguments: Any) -> Any:
     tensors, options = arguments[:5], arguments[5:]
     key = (settings.current(), *map(plans.layout_of, tensors), options)
-    return (_plans.get(key) or _plans.add(key, _plan_backward(*arguments)))(*plans.present(*tensors))
+    return (_plans.get(key) or _plans.add(key, _plan_backward(*arguments)))(*tensors)
 
 
 def _plan_backward(
@@ -131,13 +135,14 @@ def _plan_backward(
     empty, shape, dtype = dispatch.site_of(logits.device).empty, tuple(logits.shape), logits.dtype
     if logits.numel() == 0:
         return lambda *_: empty(shape, dtype=dtype)
-    others = [target, ignored, smoothing, statistics, upstream.expand(shape[0]), count]
+    others = {"targets": target, "ignored": ignored, "smoothing": smoothing, "statistics": statistics}
+    others |= {"upstream": upstream.expand(shape[0]), "count": count}
     operands = (logits, None, empty(shape, dtype=dtype))
     launch = sweep.prepare("loss_backward", operands, 1, others, {"target": target.dtype}, summarises=False)
 
-    def plan(logits: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    def plan(logits: torch.Tensor, target: Any, statistics: Any, upstream: Any, count: Any) -> torch.Tensor:
         gradient = empty(shape, dtype=dtype)
-        launch(logits, gradient, *others)
+        launch(first=logits, out=gradient, targets=target, statistics=statistics, upstream=upstream, count=count)
         return gradient
 
     return plan

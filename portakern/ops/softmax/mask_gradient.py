@@ -9,7 +9,7 @@ import torch
 
 from portakern import dispatch, settings
 from portakern.kernel import Kernel
-from portakern.ops import partial_sums, plans, registry
+from portakern.ops import partial_sums, plans, registry, templates
 from portakern.ops.softmax import sweep
 
 _THREADS, _THREADS_IN_MULTIPROCESSOR = 256, 2048
@@ -21,7 +21,7 @@ _plans = plans.Plans()
 
 
 def kernel(element: torch.dtype, upstream: torch.dtype, output: torch.dtype, rank: int = _LEAST_RANK) -> Kernel:
-    return plans.kernel("softmax/mask_gradient", element=element, upstream=upstream, output=output, rank=rank)
+    return templates.kernel("softmax/mask_gradient", element=element, upstream=upstream, output=output, rank=rank)
 
 
 def _run(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -37,7 +37,7 @@ def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: tuple[int, ...], d
 
     sums_shape = tuple(1 if n == dim % y.dim() else size for n, size in enumerate(y.shape))
     sums = site.empty(sums_shape, dtype=torch.float32)
-    sum_rows = sweep.prepare("row_sums", (y, dy, None), dim, [sums], {})
+    sum_rows = sweep.prepare("row_sums", (y, dy, None), dim, {"sums": sums}, {})
 
     entries = math.prod(shape)
     terms = y.numel() // entries
@@ -48,8 +48,8 @@ def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: tuple[int, ...], d
     written = dtype if parts == 1 else torch.float32
     views = [_by_entry(tensor, shape) for tensor in (y, dy, sums.expand(y.shape))]
     gather = kernel(y.dtype, dy.dtype, written, views[0].dim()).prepare(
-        *views, site.empty((parts, entries), dtype=written), terms, terms_in_part,
-        grid=plans.ceil_div(parts * entries, _THREADS),
+        y=views[0], dy=views[1], row_sums=views[2], parts=site.empty((parts, entries), dtype=written), terms=terms,
+        terms_in_part=terms_in_part, grid=plans.ceil_div(parts * entries, _THREADS),
     )  # fmt: skip
 
     stages = []  # each sums the results of the one before
@@ -62,9 +62,9 @@ def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: tuple[int, ...], d
 
     def plan(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
         sums = site.empty(sums_shape, dtype=torch.float32)
-        sum_rows(y, dy, sums)
+        sum_rows(first=y, second=dy, sums=sums)
         gradient = site.empty(shape if parts == 1 else (parts, *shape), dtype=written)
-        gather(y, dy, sums, gradient)
+        gather(y=y, dy=dy, row_sums=sums, parts=gradient)
         for stage in stages:
             gradient = stage(gradient)
         return gradient
@@ -78,7 +78,7 @@ def _groups(parts: int) -> int:
 
 
 def _by_entry(tensor: torch.Tensor, mask_shape: tuple[int, ...]) -> torch.Tensor:
-    """With its dimensions in the order that kernels/softmax/mask_gradient.cpp wants."""
+    """With its dimensions in the order that kernels/softmax/mask_gradient.h wants."""
     tensor = tensor[(None,) * (_LEAST_RANK - tensor.dim())]
     sizes = (1,) * (tensor.dim() - len(mask_shape)) + mask_shape
     *repeated, longest = sorted((n for n, size in enumerate(sizes) if size == 1), key=tensor.size)

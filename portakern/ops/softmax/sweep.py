@@ -10,21 +10,23 @@ import torch
 from portakern import dispatch
 from portakern.arguments import VECTOR_BYTES
 from portakern.kernel import Kernel
-from portakern.ops import plans
+from portakern.ops import plans, templates
 from portakern.ops.softmax import sharing
 from portakern.ops.softmax.sharing import Shape, Sharing
 
+_BOTH_PASSES, _FIRST_PASS, _SECOND_PASS = range(3)  # softmax::Pass
 
-def kernel(name: str, shared: Sharing, dtypes: Sequence[torch.dtype | None], **defines: Hashable) -> Kernel:
+
+def kernel(name: str, shared: Sharing, dtypes: Sequence[torch.dtype | None], **config: Hashable) -> Kernel:
     """`dtypes` are those of the first input, the second and the output, of which the last two may be None."""
     first, second, output = dtypes
-    usual = {"rank": 2, "first_in_step": True, "second_in_step": True, "pass": "both"}
+    usual = {"rank": 2, "first_in_step": True, "second_in_step": True, "pass": _BOTH_PASSES}
     usual |= {"causal": False, "query_dim": 0, "key_dim": 0}
-    return plans.kernel(
+    return templates.kernel(
         f"softmax/{name}", first=first, second=second or first, has_second=second is not None, output=output or first,
-        width=shared.width, runs=shared.runs, edges=shared.edges, long=shared.long, across=shared.across,
+        width=shared.width, runs=shared.runs, edges=shared.edges, is_long=shared.long, across=shared.across,
         split=shared.parts > 1, cluster=shared.parts if shared.clustered else 1,
-        threads=shared.thread_bound, resident=shared.resident, **(usual | defines),
+        threads=shared.thread_bound, resident=shared.resident, **(usual | config),
     )  # fmt: skip
 
 
@@ -32,13 +34,13 @@ def prepare(
     name: str,
     operands: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None],
     dim: int,
-    others: Sequence[Any],
-    defines: Mapping[str, Hashable],
+    others: Mapping[str, Any],
+    config: Mapping[str, Hashable],
     *,
     causal: bool = False,
     summarises: bool = True,
 ) -> Callable[..., None]:
-    """Returns what takes the tensors among `operands` (two inputs and a contiguous output) and `others`, in order."""
+    """Returns what takes `operands` as first, second and out, which is contiguous, and the tensors among `others`."""
     site, present = dispatch.site_of(operands[0].device), plans.present(*operands)
     views, causal_dims = _as_rows([tensor.expand(present[0].shape) for tensor in present], dim, causal)
     first, writes = views[0], operands[2] is not None
@@ -66,33 +68,34 @@ def prepare(
             return True
         return (size == 1 or view.stride(-1) == 1) and _phases(view, shared.width) == _phases(leader, shared.width)
 
-    defines = {**defines, "rank": first.dim(), "first_in_step": in_step(first), "second_in_step": in_step(second)}
+    config = {**config, "rank": first.dim(), "first_in_step": in_step(first), "second_in_step": in_step(second)}
     if causal:
-        defines |= {"causal": True, "query_dim": causal_dims[0], "key_dim": causal_dims[1]}
+        config |= {"causal": True, "query_dim": causal_dims[0], "key_dim": causal_dims[1]}
     dtypes = [None if view is None else view.dtype for view in (first, second, out)]
     rows_in_block = shared.threads // shared.lanes
     shared_bytes = shared.kept * shared.threads * shared.runs * shared.width * shape.input_bytes
 
-    def launch_of(which: str, summaries: torch.Tensor | None) -> Callable[..., None]:
-        return kernel(name, shared, dtypes, **defines, **{"pass": which}).prepare(
-            first, second, out, shape.rows, shared.lanes.bit_length() - 1, rows_in_block.bit_length() - 1,
-            shared.parts, shared.kept, *others, summaries,
+    def launch_of(which: int, summaries: torch.Tensor | None) -> Callable[..., None]:
+        return kernel(name, shared, dtypes, **config, **{"pass": which}).prepare(
+            first=first, second=second, out=out, rows=shape.rows, log2_lanes=shared.lanes.bit_length() - 1,
+            log2_rows=rows_in_block.bit_length() - 1, parts=shared.parts, kept=shared.kept, **others,
+            summaries=summaries,
             grid=plans.ceil_div(shape.rows, rows_in_block) * shared.parts, block=shared.threads,
             shared_bytes=shared_bytes,
         )  # fmt: skip
 
     if shared.parts == 1 or shared.clustered or not summarises:
-        return launch_of("both", None)
+        return launch_of(_BOTH_PASSES, None)
 
     def new_summaries() -> torch.Tensor:
         return site.empty((shape.rows, shared.parts, 3), dtype=torch.float32)
 
-    launches = [launch_of(which, new_summaries()) for which in ("first", "second")]
+    launches = [launch_of(which, new_summaries()) for which in (_FIRST_PASS, _SECOND_PASS)]
 
-    def launch_twice(*tensors: torch.Tensor) -> None:
+    def launch_twice(**tensors: torch.Tensor) -> None:
         summaries = new_summaries()
         for launch in launches:
-            launch(*tensors, summaries)
+            launch(**tensors, summaries=summaries)
 
     return launch_twice
 

@@ -1,0 +1,40 @@
+// Undoes quantising: applies the scales, if there are any, and rotates back. A block takes a row.
+//
+// Config: Input, Output; rotate.
+#pragma once
+#include "lib/quantizer.h"
+
+namespace int8 {
+
+template <class C> struct Restore {
+  using Run = pk::FloatRun;
+  using Output = typename C::Output;
+  using Shared = pk::NoShared;
+  static constexpr int threads = 128, resident = 1;
+
+  struct Args {
+    PK_FIELDS(
+      pk::Tensor<const typename C::Input, 2> values;
+      pk::Tensor<const float, 2> scales;  // [rows, blocks]
+      pk::Tensor<Output, 2> out;          // no wider than the values
+      int block_size;
+    )
+    static constexpr bool pk_starts_early = true;
+  };
+
+  static PK_DEVICE void run(const Args& args, Shared&) {
+    pk::await_earlier_kernels();
+    const int row = pk::block_index(), end = args.values.size[1];
+    for (int first = 0; first < end; first += pk::block_size() * Run::size) {
+      const int col = first + pk::thread_index() * Run::size;
+      Run run = Run::load(args.values, row, col);
+      const float scale = args.scales.data && col < end ? *args.scales.at(row, col / args.block_size) : 1.0f;
+      PK_UNROLL for (float& value : run.x) value *= scale;
+      if (C::rotate) run.rotate();
+      PK_UNROLL for (int i = 0; i < Run::size; ++i)
+        if (col + i < args.out.size[1]) *args.out.at(row, col + i) = Output(run.x[i]);
+    }
+  }
+};
+
+}  // namespace int8

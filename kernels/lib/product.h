@@ -1,0 +1,173 @@
+// The main loop of a matrix product, with pluggable factors and epilogue. A job computes one tile of the result.
+#pragma once
+#include "lib/factors.h"
+
+namespace pk {
+
+// The tile whose corner is at (row, col), summed over `steps` steps along K.
+struct ProductJob {
+  int row, col, split, first_step, steps;
+};
+
+namespace detail {
+
+// Rings that all move on together share the first one's barriers.
+template <class TeamType, bool Together, class Rings> struct PipelineOver;
+template <class TeamType, bool Together, class First, class... Rest>
+struct PipelineOver<TeamType, Together, RingList<First, Rest...>> {
+  using type = Pipeline<TeamType, First, Ring<typename Rest::Tile, Rest::stages, Together>...>;
+};
+
+template <class PipelineType, class Buffers> struct ProductMemory {
+  Buffers buffers;
+  PipelineType pipeline;
+};
+template <class PipelineType> struct ProductMemory<PipelineType, NoShared> { PipelineType pipeline; };
+
+}  // namespace detail
+
+// A kernel's Shared, or part of it. lib/factors.h has the kinds of Left and Right.
+template <class TeamType, class Left, class Right> class Product {
+  static_assert(Left::depth == Right::depth, "both factors' steps must be equally deep");
+  static_assert(Right::planes == 1 && !Left::converts, "planes are for the left factor, and conversion for the right");
+  static constexpr bool has_blocks = Left::block != 0 || Right::block != 0;
+  static constexpr int held = (has_blocks ? 3 : Left::planes) * Left::lines * Right::lines / TeamType::threads;
+  using Rings = detail::Joined<typename Left::Rings, typename Right::Rings>;
+  using PipelineType = typename detail::PipelineOver<Holding<TeamType, held>, !Right::converts, Rings>::type;
+
+ public:
+  static constexpr int rows = Left::lines, cols = Right::lines, depth = Left::depth, threads = PipelineType::threads;
+  using Sums = TileOf<TeamType, Sum<typename Left::Element>, rows, cols>;
+  using Floats = TileOf<TeamType, float, rows, cols>;
+  using LeftSource = typename Left::Source;
+  using RightSource = typename Right::Source;
+
+  // There are `splits` jobs for each tile, which share K.
+  // Jobs sweep a band of rows column by column, so that those running together share their factors in the cache.
+  static PK_DEVICE ProductJob job(uint32 number, const LeftSource& a, const RightSource& b, uint32 splits = 1) {
+    constexpr uint32 band = 2048 / rows;
+    const uint32 down = ceil_div(Left::all_lines(a), +rows), across = ceil_div(Right::all_lines(b), +cols);
+    number = by_chiplet<64>(number, down * across * splits);  // about as many as a chiplet runs at once
+    const uint32 tile = number / splits, split = number % splits, steps = ceil_div(Right::all_depth(b), +depth);
+    const uint32 first = tile / (band * across) * band, within = tile - first * across;
+    const uint32 height = min(+band, down - first);
+    const int begin = steps * split / splits, end = steps * (split + 1) / splits;
+    return {int(first + within % height) * rows, int(within / height) * cols, int(split), begin, end - begin};
+  }
+
+  // Calls epilogue(job, team, multiply) for each of this block's jobs. It must call multiply() once, which gives the
+  // job's tile of a b^T: Sums, or with planes or block scales, Floats. What it loads before that arrives meanwhile.
+  template <class Epilogue>
+  PK_DEVICE void run(const Jobs& jobs, const LeftSource& a, const RightSource& b, Epilogue epilogue) {
+    run(jobs, [&](int number) { return job(number, a, b); }, a, b, epilogue);
+  }
+
+  // The same for jobs of the kernel's own: describe(number) gives a struct that has a ProductJob's fields.
+  template <class Describe, class Epilogue>
+  PK_DEVICE void run(const Jobs& jobs, Describe describe, const LeftSource& a, const RightSource& b,
+                     Epilogue epilogue) {
+    const auto walks = [&](const auto& job) {
+      const int k = job.first_step * depth;
+      return Left::load(a, job.row, k, job.steps, [&](auto... left) {
+        return Right::load(b, job.col, k, job.steps, [&](auto... right) { return loads(left..., right...); });
+      });
+    };
+    uint32 conversions = 0;
+    memory_.pipeline.run(jobs, describe, walks, [&](const auto& job, TeamType& team, auto... rings) {
+      Sums sums[Left::planes] = {};
+      Floats total = {};
+      epilogue(job, team, [&]() -> const auto& {
+        if constexpr (Right::converts) add_converted(team, sums[0], together(rings...), b, job, conversions);
+        else if constexpr (has_blocks) add_blocks(team, total, together(rings...), job.steps);
+        else add_rows(team, sums, total, together(rings...), job.steps);
+        if constexpr (has_blocks || Left::planes == 2) return total;
+        else return sums[0];
+      });
+    });
+  }
+
+ private:
+  template <class Readers> static PK_DEVICE auto left_of(Readers rings) {
+    return rings.template some<0, Left::Rings::count>();
+  }
+  template <class Readers> static PK_DEVICE auto right_of(Readers rings) {
+    return rings.template some<Left::Rings::count, Right::Rings::count>();
+  }
+
+  // Calls f(sums, left, right) for each plane.
+  template <class Readers, class F>
+  static PK_DEVICE void for_each_plane(Sums (&sums)[Left::planes], Readers rings, F f) {
+    repeat<Left::planes>([&](auto plane) {
+      f(sums[plane], Left::template matrix<Side::left, decltype(plane)::value>(left_of(rings)),
+        Right::template matrix<Side::right, 0>(right_of(rings)));
+    });
+  }
+
+  // All the steps add to one sum for each plane.
+  template <class Readers>
+  static PK_DEVICE void add_rows(TeamType& team, Sums (&sums)[Left::planes], Floats& total, Readers rings, int steps) {
+    software_pipeline(team, steps, stage(sums, rings, [&] {
+      for_each_plane(sums, rings, [&](Sums& sum, const auto& a, const auto& b) { team.mma(sum, a, b); });
+    }));
+    if constexpr (Left::planes == 2) {  // over a whole row, the planes' sum would overflow int32
+      team.for_each(total, sums[0], [](float& x, int low, Position) { x = float(low); });
+      team.for_each(total, sums[1], [](float& x, int high, Position) { x = fma(128.0f, float(high), x); });
+    }
+  }
+
+  // Block scales cut a step into parts, within which they hold and sums are exact.
+  static constexpr int part = power_of_two_in(Left::block | Right::block | depth, depth);
+
+  struct Part {
+    Sums result[Left::planes];
+    PerRowOf<TeamType, rows> row_scales;
+  };
+
+  template <class F, class Readers> static PK_DEVICE float scale_of(Readers rings, int line, int number) {
+    if constexpr (F::block == 0) return 1.0f;
+    else return F::scale(rings, line, number * part);
+  }
+
+  template <class Readers> static PK_DEVICE void add_blocks(TeamType& team, Floats& total, Readers rings, int steps) {
+    const auto start = [&](Part& mine, auto number) {
+      for_each_plane(mine.result, rings, [&](Sums& sum, const auto& a, const auto& b) {
+        team.template multiply_part<decltype(number)::value * part, part>(sum, a, b);
+      });
+    };
+    const auto note_scales = [&](Part& mine, auto number) {
+      team.for_each_row(mine.row_scales,
+                        [&](Position at) { mine.row_scales[at] = scale_of<Left>(left_of(rings), at.row, number); });
+    };
+    const auto add = [&](Part& mine, auto number) {
+      if constexpr (Left::planes == 2)
+        team.for_each(mine.result[0], mine.result[1], [](int& low, int high, Position) { low += 128 * high; });
+      team.for_each(total, mine.result[0], [&](float& x, int sum, Position at) {
+        x = fma(float(sum) * scale_of<Right>(right_of(rings), at.col, number), mine.row_scales[at], x);
+      });
+    };
+    // A part of 32 is so short that a second one's registers are better spent on a wider tile.
+    constexpr InParts<depth / part, (Left::planes == 1 && part > 32), Right::block != 0> in_parts;
+    software_pipeline<Part>(team, steps, in_parts, rings, start, note_scales, add);
+  }
+
+  template <class Readers, class Job>
+  PK_DEVICE void add_converted(TeamType& team, Sums& sum, Readers rings, const RightSource& b, const Job& job,
+                               uint32& conversions) {
+    const auto newest = [&]() -> auto& { return memory_.buffers[conversions % 2]; };
+    const auto convert = [&](int step) {
+      ++conversions;
+      right_of(rings).acquire();
+      const int k = (job.first_step + step) * depth;
+      Right::template convert<TeamType::threads>(newest(), right_of(rings), b, job.col, k);
+      right_of(rings).release();
+    };
+    const auto multiply = stage(sum, left_of(rings), [&] {
+      team.mma(sum, Left::template matrix<Side::left, 0>(left_of(rings)), Right::matrix(newest()));
+    });
+    software_pipeline(team, job.steps, no_stage, convert, multiply.after([&](bool) { team.sync(); }));
+  }
+
+  detail::ProductMemory<PipelineType, typename Right::Shared> memory_;
+};
+
+}  // namespace pk

@@ -1,0 +1,60 @@
+"""Instantiates the templates under kernels/: each is a struct over one config, which is written here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+
+from portakern.kernel import C_TYPES, Kernel
+from portakern.ops.shared_memory import SharedType
+
+_ENTRY = """#include "{path}.h"
+
+struct Config {{
+{members}
+}};
+using Kernel = {template}<Config>;
+{extras}
+PK_KERNEL({name}, Kernel::Args, Kernel::Shared, Kernel::threads, Kernel::resident) {{ Kernel::run(args, shared); }}
+"""
+
+
+class Instance(Kernel):
+    """`attention/forward` is attention::Forward, in kernels/attention/forward.h.
+
+    A dtype or a SharedType in the config becomes a type, as `key_ring` becomes KeyRing. The rest become constants.
+    """
+
+    def __init__(self, path: str, config: Mapping[str, Any]) -> None:
+        self.config, name = config, path.replace("/", "_")
+        family, _, stem = path.partition("/")
+        extras = []
+        if config.get("cluster", 1) > 1:
+            extras.append(f"PK_CLUSTERS({name}, Kernel::Args, Config::cluster)")
+        if "shared_bytes" in config:
+            extras.append(
+                'static_assert(sizeof(Kernel::Shared) <= Config::shared_bytes, "the tile rule missed a part");'
+            )
+        members = "\n".join(_member(*item) for item in sorted(config.items()))
+        template = f"{family}::{_type_name(stem)}"
+        super().__init__(
+            _ENTRY.format(path=path, members=members, template=template, extras="\n".join(extras), name=name), name
+        )
+
+
+@functools.cache
+def kernel(path: str, **config: Hashable) -> Instance:
+    return Instance(path, config)
+
+
+def _type_name(name: str) -> str:
+    return name.title().replace("_", "")
+
+
+def _member(name: str, value: Any) -> str:
+    if isinstance(value, (torch.dtype, SharedType)):
+        return f"  using {_type_name(name)} = {C_TYPES[value] if isinstance(value, torch.dtype) else value.source};"
+    return f"  static constexpr {'bool' if isinstance(value, bool) else 'int'} {name} = {int(value)};"
