@@ -23,14 +23,15 @@ def require_writable(path: Path) -> None:
         raise ValueError(f"cannot write {path}: it is read-only")
 
 
-def write(path: Path, text: str) -> None:
+def write(path: Path, content: str | bytes) -> None:
+    data = content.encode() if isinstance(content, str) else content
     if _is_stream(path):
-        path.write_text(text, encoding="utf-8")
+        path.write_bytes(data)
         return
     path = path.resolve()  # a link stays a link
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".portakern-") as folder:
         aside = Path(folder) / path.name
-        aside.write_text(text, encoding="utf-8")
+        aside.write_bytes(data)
         if path.exists():
             shutil.copymode(path, aside)
         os.replace(aside, path)

@@ -138,8 +138,25 @@ def test_a_page_keeps_all_but_its_table(tmp_path):
     assert "stale" not in text
 
 
+@pytest.mark.parametrize("end", ["\r\n", "\n", "\r"])
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252", "shift_jis", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_page_keeps_its_encoding_and_its_line_ends(tmp_path, codec, end):
+    mark = "\ufeff" if codec.startswith("utf") else ""
+    before = f"{mark}§ mixed\r\nends\n`{markdown.START}` opens it\r{markdown.START}{end}".encode(codec)
+    after = f"{end}{markdown.END}\n°\r\n".encode(codec)
+    page, (run,) = tmp_path / "page.md", report.merge([VERSION_1])
+    page.write_bytes(before + "stale".encode(codec) + after)
+    run["series"][0]["by"] = "a GPU™"
+    assert invoke("--merge", save(tmp_path / "r.json", run), "--page", page).exit_code == 0
+    data = page.read_bytes()
+    assert data.startswith(before) and data.endswith(after)
+    lines = data[len(before) : -len(after)].decode(codec).split(end)
+    assert lines[:3] == ["", markdown.LEGEND, ""] and not set("".join(lines)) & set("\r\n")
+    assert "a GPU™" in MarkdownIt().render("\n".join(lines))
+
+
 def test_the_manual_has_the_markers():
-    markdown.split_page((Path(__file__).parents[1] / "docs" / "targets.md").read_text(encoding="utf-8"))
+    markdown.split_page((Path(__file__).parents[1] / "docs" / "targets.md").read_bytes())
 
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path):

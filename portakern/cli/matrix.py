@@ -16,7 +16,7 @@ from portakern.matrix import junit, markdown, plan, report, runner, summary
 from portakern.matrix.report import Result, Run, Series
 from portakern.matrix.summary import printable
 
-Render = Callable[[list[Run]], str]
+Render = Callable[[list[Run]], str | bytes]
 
 TargetsOption = Annotated[
     list[str] | None,
@@ -50,10 +50,10 @@ def _checked_outputs(wanted: list[tuple[Path | None, Render]], inputs: list[Path
 
 def _embedding_in(page: Path) -> Render:
     try:
-        markdown.split_page(page.read_text(encoding="utf-8"))
+        markdown.split_page(page.read_bytes())
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot put the table in {page}: {getattr(error, 'strerror', error)}") from None
-    return lambda runs: markdown.embed(page.read_text(encoding="utf-8"), runs)
+    return lambda runs: markdown.embed(page.read_bytes(), runs)
 
 
 def _run_with_progress(chosen: plan.Plan) -> Run:

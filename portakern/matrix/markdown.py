@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 
 from portakern.matrix import report, summary
@@ -12,6 +13,13 @@ LEGEND = "A cell gives the evidence levels reached, and then the worst error as 
 
 # An underscore inside a word is only text, and so are square brackets unless a link's second half follows.
 _SPECIAL = re.compile(r"[\\`*<>&|~$]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])")
+# By byte order mark. UTF-32's comes first, as it begins with UTF-16's.
+_WIDE_CODECS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
 
 
 def render(runs: list[Run]) -> str:
@@ -28,18 +36,23 @@ def render(runs: list[Run]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def split_page(page: str) -> tuple[str, str]:
-    """What comes before the table and what comes after, with the markers."""
-    before, start, rest = page.partition(START)
-    _, end, after = rest.partition(END)
-    if not (start and end):
+def split_page(page: bytes) -> tuple[bytes, bytes, str]:
+    """What comes before the table and what comes after, with the markers; and the codec that spells those."""
+    codec = next((codec for mark, codec in _WIDE_CODECS.items() if page.startswith(mark)), "ascii")
+    start, end = START.encode(codec), END.encode(codec)
+    first = page.find(start)
+    if first < 0 or (last := page.find(end, first)) < 0:
         raise ValueError(f"the page needs the line {START}, and after it the line {END}")
-    return before + START, END + after
+    first = page.rfind(start, 0, last)  # the page's prose may name the marker earlier
+    return page[: first + len(start)], page[last:], codec
 
 
-def embed(page: str, runs: list[Run]) -> str:
-    before, after = split_page(page)
-    return f"{before}\n\n{_evidence(runs)}\n\n{after}"
+def embed(page: bytes, runs: list[Run]) -> bytes:
+    """The rest is never decoded, so it keeps its bytes. The table is ASCII, which fits any page's encoding."""
+    before, after, codec = split_page(page)
+    table = f"\n\n{_evidence(runs)}\n\n".encode("ascii", "xmlcharrefreplace").decode()
+    ends = (end for end in ("\r\n", "\r") if page.startswith(end.encode(codec), len(before)))
+    return before + table.replace("\n", next(ends, "\n")).encode(codec) + after
 
 
 def _evidence(runs: list[Run]) -> str:
