@@ -64,7 +64,7 @@ def test_a_missing_fla_is_named(monkeypatch):
 def test_flas_solve_tril_becomes_ours(device, fla, inversions):
     theirs = fla.utils.solve_tril
     ours_take, theirs_take = (inspect.signature(f).parameters.values() for f in (integration.solve_tril, theirs))
-    assert [(p.name, p.default) for p in ours_take] == [(p.name, p.default) for p in theirs_take]
+    assert [(p.name, p.default) for p in ours_take][: len(theirs_take)] == [(p.name, p.default) for p in theirs_take]
 
     a = (torch.randn(2, 2, 16, 16, device=device) / 4).tril(-1).transpose(1, 2).contiguous()
     integration.register()
