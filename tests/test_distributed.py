@@ -240,9 +240,12 @@ def context_parallel():
         context_parallel_attention(q[:, :3], k, v, layout="zigzag")
     with pytest.raises(ValueError, match="a multiple of 4"):
         shard_tokens(q[:, :6], layout="zigzag")
-    if q.is_cpu:
-        with pytest.raises(ValueError, match="on every process"):
-            context_parallel_attention(q, *(x[:, dist.get_rank() :] for x in (k, v)))
+    with pytest.raises(ValueError, match="on every process"):
+        context_parallel_attention(q, *(x[:, dist.get_rank() :] for x in (k, v)))
+
+    own, weights = q.detach().requires_grad_(), normal(1, 16, 1, 32)
+    (join_tokens(own, layout="zigzag") * weights).sum().backward()
+    assert torch.equal(own.grad, shard_tokens(weights, layout="zigzag"))
 
 
 def four_processes():

@@ -70,10 +70,12 @@ def shard_tokens(x: torch.Tensor, dim: int = 1, *, group: Any = None, layout: st
 
 
 def join_tokens(x: torch.Tensor, dim: int = 1, *, group: Any = None, layout: str = "contiguous") -> torch.Tensor:
-    """Undoes `shard_tokens`, on every process. The result has no gradient."""
+    """Undoes `shard_tokens`, on every process. Its gradient is this process's share of the result's."""
     ring = Ring(group, layout)
     _check_runs("x", x.shape[dim], ring)
-    runs = [(run, part) for rank, part in enumerate(ring.gathered(x.detach())) for run in ring.runs(rank, x.shape[dim])]
+    parts = ring.gathered(x.detach())
+    parts[ring.rank] = x
+    runs = [(run, part) for rank, part in enumerate(parts) for run in ring.runs(rank, x.shape[dim])]
     runs.sort(key=lambda each: each[0].position)
     return torch.cat([part.narrow(dim, run.row, run.length) for run, part in runs], dim)
 
@@ -98,7 +100,8 @@ def _check(q: Any, k: Any, v: Any, sinks: Any, ring: Ring, options: Options) -> 
     _check_runs("k", k.shape[1], ring)
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
         backward.check(q, v, Extras())  # now, and not while other processes wait
-    if q.is_cpu or checks.reads_indices():  # a GPU would have to be waited for
+    # Transfers of unequal sizes hang, or deliver garbage. Asking waits for a GPU, which a capture does not allow.
+    if not (q.is_cuda and torch.cuda.is_current_stream_capturing()):
         shapes = [part.tolist() for part in ring.gathered(torch.tensor([*k.shape, v.shape[3]], device=q.device))]
         if any(shape != shapes[0] for shape in shapes):
             raise ValueError(f"k and v must have one [B, T, Hkv, D, Dv] on every process, got {shapes}")
