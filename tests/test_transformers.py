@@ -27,6 +27,7 @@ RANDOM = {
     "mistral": {"sliding_window": 4},
     "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
     "llama": {},
+    "recurrent_gemma": {"block_types": ["attention", "recurrent"], "attention_window_size": 4, "lru_width": 64},
 }
 DECODERS = ["gpt2", "smollm2", "gemma2", "mistral", "gpt_oss"]
 TEXTS = ["The capital of France is the city of", "Once upon a"]
@@ -82,14 +83,16 @@ def eager(model):
 
 
 class Watch(TorchDispatchMode):
-    """Counts our attention calls, and notes the shape of every tensor made."""
+    """Counts our attention calls and the waits for the device, and notes each op and the shape of its result."""
 
     def __init__(self):
         super().__init__()
-        self.calls, self.shapes = 0, set()
+        self.calls, self.waits, self.names, self.shapes = 0, 0, set(), set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.calls += func is torch.ops.portakern.attention.default
+        self.waits += func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+        self.names.add(func.overloadpacket.__name__)
         result = func(*args, **(kwargs or {}))
         self.shapes |= {tuple(x.shape) for x in tree_leaves(result) if isinstance(x, torch.Tensor)}
         return result
@@ -156,16 +159,97 @@ def test_a_packed_batch_matches_eager(device, name):
     require_eagers_results(load(name, device)[0], **packed_batch(device, [7, 1, 3], [2, 9]))
 
 
-def test_the_flattening_collators_offsets(device):
-    """With a cache, Transformers does not look for sequences in the positions, so only the offsets part them."""
+def flattened(device, **options):
+    """A model, a batch of documents, and the logits that each has alone."""
     model, _ = load("mistral", device)
-    sequences = [[5, 9, 3, 7, 8, 2, 4], [6, 2, 11]]
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    batch = collate([{"input_ids": ids} for ids in sequences])
+    documents = [[5, 9, 3, 7, 8, 2, 4], [9], [6, 2, 11]]
+    batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": ids} for ids in documents])
     batch = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in batch.items()}
     with eager(model):
-        apart = torch.cat([model(torch.tensor([ids], device=device)).logits for ids in sequences], 1)
-    require_close(model(**batch, use_cache=True).logits, apart)
+        return model, batch, torch.cat([model(torch.tensor([ids], device=device)).logits for ids in documents], 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"return_flash_attn_kwargs": True}], ids=["positions", "offsets"])
+def test_flattened_documents_do_not_see_each_other(device, options):
+    """With a cache, which is the default, Transformers does not look for sequences itself."""
+    model, batch, alone = flattened(device, **options)
+    with Watch() as watch:
+        logits = model(**batch).logits
+    require_close(logits, alone)
+    assert watch.waits == (0 if options else 1)
+
+
+def test_flattened_documents_compile_whole(device):
+    torch.compiler.reset()
+    model, batch, alone = flattened(device)
+    require_close(torch.compile(model, fullgraph=True, backend="aot_eager")(**batch).logits, alone)
+
+
+def test_flattened_documents_in_a_captured_graph(gpu):
+    model, batch, alone = flattened(gpu)
+    positions, graph = torch.arange(alone.shape[1], device=gpu)[None], torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(batch["input_ids"], position_ids=positions)
+        with torch.cuda.graph(graph):
+            logits = model(batch["input_ids"], position_ids=positions).logits
+    positions.copy_(batch["position_ids"])
+    graph.replay()
+    require_close(logits, alone)
+
+
+@pytest.mark.parametrize(
+    "positions", [[[4, 5, 6, 7, 8]], [[0, 1, 7, 8, 9]], [[0, 1, 1, 1, 2]], [[[0, 0, 0, 1, 2]]] * 3], ids=str
+)
+def test_positions_that_are_not_packed_sequences(device, positions):
+    q, k, v = torch.randn(3, 1, 2, 5, 32, device=device)
+    mask = transformers.AttentionMaskInterface()["portakern"](batch_size=1, q_length=5, kv_length=5, device=device)
+    out = attend(q, k, v, mask, position_ids=torch.tensor(positions, device=device))
+    require_close(out, pk.reference.attention(*(x.transpose(1, 2) for x in (q, k, v)), causal=True))
+
+
+def test_a_step_of_decoding_does_nothing_for_padding_or_packing(device):
+    model, batch = load("llama", device)
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    for padding, waits in ((None, 0), (mask, 1)):  # the one look at a mask
+        cache = model(ids[:, :-1], attention_mask=None if padding is None else padding[:, :-1]).past_key_values
+        with Watch() as watch:
+            model(ids[:, -1:], attention_mask=padding, past_key_values=cache)
+        assert watch.waits == waits and not watch.names & {"where", "cumsum", "amin"}
+
+
+@pytest.mark.parametrize("kind", ["splinter", "align_text_model", "mpnet"])
+def test_an_unpadded_encoder_sees_both_ways(device, kind):
+    """Their layers do not say that they are not causal. MPNet's have attention of their own."""
+    config = transformers.AutoConfig.for_model(kind, **SIZES, num_attention_heads=2)
+    build = transformers.AlignTextModel if kind == "align_text_model" else transformers.MODEL_MAPPING[type(config)]
+    ids, states = torch.randint(2, 64, (2, 9), device=device), []
+    for name in ("portakern", "eager"):
+        torch.manual_seed(0)
+        model = build._from_config(config, attn_implementation=name).eval().to(device)
+        states.append([model(ids, attention_mask=mask)[0] for mask in (None, torch.ones_like(ids))])
+    require_close(*map(torch.stack, states))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["mistral", "gpt_oss", "recurrent_gemma"])
+def test_padding_that_sees_no_key_is_as_with_eager(device, name, side):
+    """RecurrentGemma's convolution carries it into the first real tokens."""
+    model, batch = load(name, device)
+    if side == "right":
+        batch["attention_mask"] = batch["attention_mask"].flip(1)
+    logits = model(**batch).logits
+    with eager(model):
+        require_close(logits, model(**batch).logits)
+
+
+def test_a_model_runs_on_meta_tensors():
+    """So that its calls can be recorded with no weights."""
+    with torch.device("meta"), Watch() as watch:
+        model, ids = random_model("mistral", **SIZES, **HEADS), torch.zeros(2, 9, dtype=torch.long)
+        cache = model(ids).past_key_values
+        model(ids[:, :1], past_key_values=cache)
+        model(ids, attention_mask=ids)
+    assert watch.calls == 3 * SIZES["num_hidden_layers"]
 
 
 @pytest.mark.parametrize("kind", ["padded", "packed", "static cache"])

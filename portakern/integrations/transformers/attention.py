@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from portakern.integrations.transformers import packing
 from portakern.integrations.transformers.visibility import Visibility
 from portakern.ops.attention import attention
 
@@ -37,6 +38,7 @@ def attend(
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
     deterministic: bool | None = None,
+    position_ids: Any = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """From [B, H, T, D] to [B, T, H, D]. A mask, where there is one, overrules `is_causal` and `sliding_window`."""
@@ -49,18 +51,17 @@ def attend(
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together: give both or neither")
 
-    offsets, mask, key_counts = (cu_seq_lens_q, cu_seq_lens_k), None, None
+    offsets, mask, key_counts, blind = (cu_seq_lens_q, cu_seq_lens_k), None, None, None
     causal: bool | str = False
     if isinstance(attention_mask, Visibility):
         seen = attention_mask
         if (q.shape[1], k.shape[1]) != seen.shape[2:]:
-            raise NotImplementedError(
-                f"the mask is for {seen.shape[2]} queries and {seen.shape[3]} keys, but this layer has {q.shape[1]} "
-                f"and {k.shape[1]}: load this model with attn_implementation='sdpa' or 'eager'"
-            )
+            seen = seen.resized(q.shape[1], k.shape[1])
+        if seen.packing is not None and cu_seq_lens_q is None and _are_token_positions(position_ids, q):
+            seen = seen.packed_by(position_ids)
         if seen.used_keys != k.shape[1]:
             k, v = k[:, : seen.used_keys], v[:, : seen.used_keys]
-        causal, window = seen.causal, seen.window
+        causal, window, blind = seen.causal, seen.window, seen.blind
         mask, key_counts = _beside(q, seen.mask), _beside(q, seen.key_counts)
         if cu_seq_lens_q is None:
             offsets = (seen.offsets, seen.offsets)
@@ -77,19 +78,36 @@ def attend(
     options: dict[str, Any] = {"causal": causal, "window": window, "scale": scaling, "softcap": softcap, "sinks": s_aux}
     options.update(dropout_p=dropout, deterministic=bool(deterministic))
     if offsets[0] is None:
-        return attention(q, k, v, mask=mask, kv_lens=key_counts, **options), None
-
-    query_offsets, key_offsets = (_beside(q, x) for x in offsets)
-    if key_counts is not None:
+        out = attention(q, k, v, mask=mask, kv_lens=key_counts, **options)
+    elif key_counts is None:
+        out = _attend_packed(q, k, v, _beside(q, offsets[0]), _beside(q, offsets[1]), mask, options)
+    else:
         raise NotImplementedError("cu_seq_lens_q cannot go with a static cache that is in use")
+    if blind is not None and s_aux is None:  # a sink takes all of a blind query's weight, with eager attention too
+        out = _with_mean_values(out, _beside(q, blind), value)
+    return out, None
+
+
+def _attend_packed(
+    q: Any, k: Any, v: Any, query_offsets: Any, key_offsets: Any, mask: Any, options: dict[str, Any]
+) -> torch.Tensor:
     if mask is not None:  # which pk.attention takes only with dense batches
-        of_queries, of_keys = _sequence_numbers(query_offsets, q), _sequence_numbers(key_offsets, k)
-        apart = of_queries[:, None, :, None] != of_keys[:, None, None]
-        mask = mask & ~apart if mask.dtype == torch.bool else mask.masked_fill(apart, -torch.inf)
-        return attention(q, k, v, mask=mask, **options), None
+        numbers = packing.sequence_numbers(query_offsets, q), packing.sequence_numbers(key_offsets, k)
+        return attention(q, k, v, mask=packing.kept_apart(mask, *numbers), **options)
     rows = (x.flatten(0, 1) for x in (q, k, v))
-    out = attention(*rows, cu_seqlens_q=query_offsets, cu_seqlens_k=key_offsets, **options)
-    return out.unflatten(0, q.shape[:2]), None
+    return attention(*rows, cu_seqlens_q=query_offsets, cu_seqlens_k=key_offsets, **options).unflatten(0, q.shape[:2])
+
+
+def _are_token_positions(positions: Any, q: torch.Tensor) -> bool:
+    """Positions with more axes are places in an image or a video, and restart within a sequence."""
+    is_table = isinstance(positions, torch.Tensor) and positions.dim() == 2
+    return is_table and positions.shape[1] == q.shape[1] and positions.shape[0] in (1, q.shape[0])
+
+
+def _with_mean_values(out: torch.Tensor, blind: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """What eager attention gives a query that sees no key. Convolutions, recurrences and pooling pass it on."""
+    mean = value.mean(2).to(out.dtype).repeat_interleave(out.shape[2] // value.shape[1], 1)
+    return torch.where(blind[:, :, None, None], mean[:, None], out)
 
 
 def _beside(q: torch.Tensor, tensor: torch.Tensor | None) -> Any:
@@ -111,8 +129,3 @@ def _with_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
     if mask is None:
         return bias
     return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
-
-
-def _sequence_numbers(offsets: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-    tokens = torch.arange(x.shape[0] * x.shape[1], dtype=offsets.dtype, device=x.device)
-    return torch.searchsorted(offsets, tokens, right=True).view(x.shape[:2])

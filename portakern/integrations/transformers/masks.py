@@ -9,8 +9,8 @@ import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from portakern.integrations.transformers import patterns
-from portakern.integrations.transformers.visibility import Visibility
+from portakern.integrations.transformers import packing, patterns
+from portakern.integrations.transformers.visibility import Everything, Visibility
 
 
 def build(
@@ -25,8 +25,10 @@ def build(
     **hints: Any,
 ) -> Visibility | torch.Tensor | None:
     """Query i has position q_offset + i, and key j has kv_offset + j. A static cache's q_offset is a tensor."""
-    if isinstance(attention_mask, Visibility):  # `generate` built it ahead of the forward pass
-        return attention_mask
+    if isinstance(attention_mask, Visibility):  # `generate` or an outer model built it
+        if not isinstance(attention_mask, Everything):
+            return attention_mask
+        attention_mask = None
 
     shape, is_static = (batch_size, 1, q_length, kv_length), isinstance(q_offset, torch.Tensor)
 
@@ -37,9 +39,16 @@ def build(
             **{**hints, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
         )  # fmt: skip
 
+    def maybe_packed() -> packing.Packing | None:
+        """A packed batch has no padding mask, and no earlier tokens."""
+        may_be = q_length > 1 and q_length == kv_length and attention_mask is None
+        return packing.Packing(batch_size) if may_be else None
+
     def in_full() -> Visibility:
         """Wrapped, because a model with attention of its own would add a bool mask to its scores."""
-        return Visibility(shape, False, None, kv_length, mask=built_by(masking_utils.sdpa_mask))
+        mask = built_by(masking_utils.sdpa_mask)
+        blind = ~mask[:, 0].any(-1) if q_length > 1 and attention_mask is not None else None
+        return Visibility(shape, False, None, kv_length, mask=mask, blind=blind, packing=maybe_packed())
 
     if hints.get("use_vmap"):  # a pattern of the model's own, which it may go on to compute with
         return built_by(masking_utils.eager_mask)
@@ -49,7 +58,7 @@ def build(
     if pattern.packed:
         if q_length != kv_length or attention_mask is not None:
             return in_full()
-        offsets = _sequence_offsets(mask_function, batch_size, q_length, device)
+        offsets = packing.offsets_of(packing.starts_in_pattern(mask_function, batch_size, q_length, device))
         return Visibility(shape, pattern.causal, pattern.window, kv_length, offsets=offsets)
     # This is how a model asks for a tensor. Transformers also says it of every step with a static cache.
     may_skip = hints.get("allow_is_causal_skip" if pattern.causal else "allow_is_bidirectional_skip", True)
@@ -66,8 +75,18 @@ def build(
         return in_full()
     padding = _padding(attention_mask, kv_offset, used_keys)
     if padding is None and not pattern.causal and pattern.window is None:
-        return None  # as for every other implementation, which models rely on
-    return Visibility(shape, pattern.causal, pattern.window, used_keys, key_counts, padding)
+        if q_length == 1:
+            return None  # a lone query with no mask sees every key
+        like = {"dtype": hints.get("dtype", torch.float32), "device": torch.device(device)}
+        return Everything(shape, False, None, kv_length, packing=maybe_packed(), **like)
+    if q_length == 1:
+        return Visibility(shape, pattern.causal, pattern.window, used_keys, key_counts, padding)
+    blind = None
+    if padding is not None:
+        blind = _blind_queries(pattern, padding, torch.arange(q_length, device=device) + (q_offset - kv_offset))
+    return Visibility(
+        shape, pattern.causal, pattern.window, used_keys, key_counts, padding, None, blind, maybe_packed()
+    )
 
 
 def _padding(attention_mask: torch.Tensor | None, first: int, count: int) -> torch.Tensor | None:
@@ -75,14 +94,18 @@ def _padding(attention_mask: torch.Tensor | None, first: int, count: int) -> tor
         return None
     keys = masking_utils.prepare_padding_mask(attention_mask, count, first)[:, None, None, first : first + count]
     # Tokenizers give a mask even where nothing is padded. One look at it spares every layer the masked kernel.
-    return None if not is_tracing(keys) and keys.all() else keys.bool()
+    return None if _can_read(keys) and keys.all() else keys.bool()
 
 
-def _sequence_offsets(function: Callable[..., Any], batch: int, tokens: int, device: Any) -> torch.Tensor:
-    """A sequence starts at each token that does not see the one before it. Counting them waits for the device."""
-    rows, later = torch.arange(batch, device=device)[:, None], torch.arange(1, tokens, device=device)[None]
-    continues = function(rows, rows.new_zeros(1, 1), later, later - 1).expand(batch, -1)
-    starts = torch.nn.functional.pad(~continues, (1, 0), value=True).flatten()
-    offsets = torch.nn.functional.pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
-    torch._check(offsets.shape[0] >= 2)  # for torch.compile, which cannot know
-    return offsets
+def _blind_queries(pattern: patterns.Pattern, padding: torch.Tensor, places: torch.Tensor) -> torch.Tensor | None:
+    """[B, Tq], or None if every query sees a key. `places` are the queries' own among the keys."""
+    keys = padding.shape[-1]
+    left, right = pattern.window or (keys + len(places),) * 2
+    first, end = places - left, places + (0 if pattern.causal else right) + 1
+    before = torch.nn.functional.pad(padding[:, 0, 0].cumsum(1), (1, 0))
+    blind = before[:, first.clamp(0, keys)] == before[:, end.clamp(0, keys)]
+    return None if _can_read(blind) and not blind.any() else blind
+
+
+def _can_read(tensor: torch.Tensor) -> bool:
+    return not (is_tracing(tensor) or tensor.is_meta)

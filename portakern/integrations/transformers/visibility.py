@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+
+from portakern.integrations.transformers import packing
 
 _NOT_A_TENSOR = (
     "this model computes with its attention mask itself, and attn_implementation='portakern' builds none: "
@@ -24,18 +26,67 @@ class Visibility:
     key_counts: torch.Tensor | None = None  # [B]: the same, where only the device knows it
     mask: torch.Tensor | None = None  # bool: [B, 1, 1, used keys] for padding, or whole for a pattern with no name
     offsets: torch.Tensor | None = None  # of packed sequences, in the batch's rows laid end to end
+    blind: torch.Tensor | None = None  # bool [B, Tq]: the padding tokens that see no key
+    packing: packing.Packing | None = None  # if a layer's positions may yet show that the batch is packed
 
     ndim = 4  # which tells Transformers that a mask is finished
 
     def dim(self) -> int:
         return self.ndim
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def resized(self, queries: int, keys: int) -> Visibility:
+        raise NotImplementedError(
+            f"the mask is for {self.shape[2]} queries and {self.shape[3]} keys, but this layer has {queries} "
+            f"and {keys}: load this model with attn_implementation='sdpa' or 'eager'"
+        )
+
+    def packed_by(self, positions: torch.Tensor) -> Visibility:
+        assert self.packing is not None
+        if packing.is_captured(positions):
+            numbers = self.packing.starts(positions).cumsum(1)
+            return replace(self, mask=packing.kept_apart(self.mask, numbers, numbers))
+        offsets = self.packing.offsets(positions)
+        return self if offsets is None else replace(self, offsets=offsets)
+
+    def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the mask has no {name!r}: {_NOT_A_TENSOR}")
 
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, index: Any) -> Any:
         raise NotImplementedError(_NOT_A_TENSOR)
 
     @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise NotImplementedError(_NOT_A_TENSOR)
+
+
+@dataclass(frozen=True, eq=False)
+class Everything(Visibility):
+    """Every query sees every key.
+
+    Other implementations get None for this, and guess from the layer whether it is causal. Layers with attention of
+    their own take None too, so to them this is a mask of zeros.
+    """
+
+    dtype: torch.dtype = torch.float32
+    device: Any = "cpu"
+
+    def resized(self, queries: int, keys: int) -> Visibility:
+        return Visibility((self.shape[0], 1, queries, keys), False, None, keys)
+
+    def zeros(self) -> torch.Tensor:
+        return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name) if name.startswith("_") else getattr(self.zeros(), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.zeros()[index]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def plain(value: Any) -> Any:
+            if isinstance(value, (list, tuple)):
+                return type(value)(map(plain, value))
+            return value.zeros() if isinstance(value, Everything) else value
+
+        return func(*plain(args), **{name: plain(value) for name, value in (kwargs or {}).items()})
