@@ -2,10 +2,10 @@
 
 from portakern import distributed, flash_attn, integrations, nn, reference
 from portakern.capabilities import probe, wave_size
-from portakern.conversion import quantize_model
 from portakern.errors import CompileError, DeviceError, Error, ToolchainError
-from portakern.gguf_files import from_gguf, read_gguf
 from portakern.kernel import Kernel
+from portakern.nn.conversion import quantize_model
+from portakern.nn.gguf_files import from_gguf, read_gguf
 from portakern.ops.attention import attention, scaled_dot_product_attention
 from portakern.ops.int8 import Int8Weight, int8_linear, int8_matmul, quantize
 from portakern.ops.inverse import chunked_inverse

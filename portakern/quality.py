@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from portakern import nn
-from portakern.conversion import quantize_model
+from portakern.nn.conversion import quantize_model
 
 # activations, rotated, block
 MODES = {

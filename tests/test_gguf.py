@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import portakern as pk
-from portakern import gguf_files
+from portakern.nn import gguf_files
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from portakern import reference
 from portakern.bench import networks
 from portakern.bench.attention import torch_attention
 from portakern.bench.measure import Call, Contest, Row
-from portakern.conversion import quantize_model
 from portakern.nn import Int8Linear
+from portakern.nn.conversion import quantize_model
 from portakern.ops.attention import attention
 from portakern.ops.softmax import cross_entropy
 from portakern.suite.accuracy import Mismatch, error_share

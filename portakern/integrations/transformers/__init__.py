@@ -1,25 +1,70 @@
-"""Hugging Face Transformers: `register()`, then `attn_implementation="portakern"`."""
+"""Hugging Face Transformers: `register()`, then `attn_implementation="portakern"` or `Int8Config()`."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from typing import Any
+
+import torch
+
+from portakern.integrations.transformers import saving
+from portakern.nn import conversion, selection
 
 NAME = "portakern"
 
 
 def register() -> None:
-    """Adds the attention function and its mask builder to Transformers. It may be called more than once."""
+    """Adds the attention function, its mask builder and the quantiser. It may be called more than once."""
+    _quantizer()
+    from transformers import AttentionInterface
+    from transformers.masking_utils import AttentionMaskInterface
+
+    from portakern.integrations.transformers import attention, masks
+
+    AttentionInterface.register(NAME, attention.attend)
+    AttentionMaskInterface.register(NAME, masks.build)
+
+
+def _check_release() -> None:
     try:
         import transformers
-        from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
+        from transformers.masking_utils import sdpa_mask
     except ImportError as error:
         raise ImportError("this needs Transformers: install portakern with its `transformers` extra") from error
     if "q_offset" not in inspect.signature(sdpa_mask).parameters:
         raise ImportError(
-            f"Transformers {transformers.__version__} builds masks through an older interface: "
+            f"Transformers {transformers.__version__} has older interfaces: "
             "install portakern with its `transformers` extra to get a release that fits"
         )
-    from portakern.integrations.transformers import attention, masks
 
-    transformers.AttentionInterface.register(NAME, attention.attend)
-    AttentionMaskInterface.register(NAME, masks.build)
+
+def _quantizer() -> Any:
+    _check_release()
+    from portakern.integrations.transformers import quantizer
+
+    return quantizer
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Int8Config":  # its base class is Transformers', which `import portakern` must not import
+        return _quantizer().Int8Config
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def is_ours(model: Any) -> bool:
+    """Whether a Transformers model's config names our quantiser."""
+    config = getattr(model.config, "quantization_config", None)
+    return config is not None and dict(config).get("quant_method") == NAME
+
+
+def _make_saveable(module: torch.nn.Module, options: selection.Options) -> None:
+    for model in filter(saving.has_int8, saving.outermost(module)):
+        if getattr(model.config, "quantization_config", None) is None or is_ours(model):
+            with contextlib.suppress(ImportError):  # an older Transformers runs the model, and refuses to load it
+                model.config.quantization_config = _quantizer().Int8Config(**vars(options))
+        if is_ours(model):
+            saving.update(model)
+
+
+conversion.listeners.append(_make_saveable)

@@ -1,0 +1,244 @@
+"""`Int8Config`, and the quantiser that Transformers runs for it. Importing this registers both.
+
+While a model loads, its linear layers stay what they are, so that its own initialisation code still works. A layer that
+will be int8 is *staged*: it holds the checkpoint's entries, and its `weight` is an unregistered meta tensor.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.utils.parametrize import is_parametrized, remove_parametrizations
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_utils import load_state_dict
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from portakern.integrations.transformers import NAME, saving
+from portakern.nn import Int8Linear, checkpoint, conversion, float_layers, selection
+from portakern.ops.int8.weight import quantize
+
+
+@register_quantization_config(NAME)
+class Int8Config(QuantizationConfigMixin):
+    """For `from_pretrained(name, quantization_config=Int8Config())`. The arguments are `pk.quantize_model`'s."""
+
+    def __init__(
+        self, activations: str | None = None, rotate: bool = True, skip: Iterable[str] | None = None,
+        overrides: Mapping[str, str | None] | None = None,
+    ) -> None:  # fmt: skip
+        options = selection.Options.checked(activations, rotate, skip, overrides)
+        self.quant_method = NAME
+        self.activations, self.rotate, self.overrides = options.activations, options.rotate, options.overrides
+        self.skip = None if skip is None else list(options.skip)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Overrides become pairs, since their order matters and config.json sorts its keys."""
+        return {**super().to_dict(), "overrides": [list(pair) for pair in self.overrides.items()]}
+
+    @classmethod
+    def from_dict(cls, config_dict: Mapping[str, Any], *arguments: Any, **options: Any) -> Any:
+        given = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        return super().from_dict(given, *arguments, **options)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """`from_pretrained(config=model.config)` takes this for a dict."""
+        return vars(self).get(key, default)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Int8Config) and self.to_dict() == other.to_dict()
+
+
+@register_quantizer(NAME)
+class Int8Quantizer(HfQuantizer):
+    """The checkpoint's tensors say which of its layers are int8. If none is, the config chooses the ones to be."""
+
+    is_trainable = True
+    is_compileable = True
+    pre_quantized: bool
+
+    def __init__(self, quantization_config: Int8Config, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        given = quantization_config
+        self.options = selection.Options.checked(given.activations, given.rotate, given.skip, given.overrides)
+        self._names: list[str] = []  # of the layers that will be int8
+        self._late: set[str] = set()  # those that load as floats first, to be tied or reparametrised
+
+    def is_serializable(self, *_: Any) -> bool:
+        return True
+
+    def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        if not isinstance(device_map, dict):
+            return
+        places = {name: str(place) for name, place in device_map.items()}
+        offloading = {"disk"} if set(places.values()) <= {"cpu", "disk"} else {"cpu", "disk"}
+        for name in self._names:
+            owner = max((key for key in places if not key or f"{name}.".startswith(f"{key}.")), key=len, default="")
+            if places.get(owner) in offloading:
+                raise ValueError(
+                    f"int8 layers cannot be offloaded, but device_map puts {name} on {places[owner]!r}: give them more "
+                    "room with max_memory, or leave the offloaded ones in floats with `skip`"
+                )
+
+    def _process_model_before_weight_loading(
+        self, model: Any, device_map: Any = None, checkpoint_files: Any = None, **_: Any
+    ) -> None:
+        _refuse_sharding(model)
+        if self.pre_quantized and not checkpoint_files:
+            raise ValueError("int8 layers are read only from files here: use quantize_model and load_state_dict")
+        stored = _stored_layers(model, checkpoint_files or ())
+        self.pre_quantized |= bool(stored)
+        if self.pre_quantized:
+            self._names = list(stored)
+            for name, entries in stored.items():
+                _stage(model.get_submodule(name), entries, _dtype_for(model, name))
+            saving.update_ties(model, _is_staged)
+            _expect_guards(model, stored)
+        else:
+            chosen = selection.select(model, self.options)
+            tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+            self._names = list(chosen)
+            self._late = {name for name in chosen if f"{name}.weight" in tied or is_parametrized(chosen[name])}
+        self.validate_environment(device_map=device_map)
+
+    def update_weight_conversions(self, transforms: list[Any], *_: Any, **__: Any) -> list[Any]:
+        return _sparing_our_keys(transforms) if self.pre_quantized else transforms
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        name, _dot, last = param_name.rpartition(".")
+        return not self.pre_quantized and last == "weight" and name not in self._late and name in self._names
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
+
+    def get_quantize_ops(self) -> _Quantize:
+        return _Quantize(self)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        _refuse_sharding(model)  # older releases tell only now
+        layers = {name: model.get_submodule(name) for name in self._names}
+        for name, layer in layers.items():
+            if _is_staged(layer):
+                conversion.replace(model, name, _finished(name, layer))
+        conversion.convert(model, {name: layers[name] for name in self._late}, self.options)
+        saving.update(model)
+        return model
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        for name, layer in list(model.named_modules(remove_duplicate=False)):
+            if isinstance(layer, Int8Linear):
+                conversion.replace(model, name, layer.to_linear())
+        saving.update(model)
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving leaves a name in the config
+        return model.to(dtype) if dtype not in (None, model.dtype) else model
+
+
+class _Quantize(loading.ConversionOps):
+    """Runs on each float weight as it reaches its device, so that only one is there at a time."""
+
+    def __init__(self, quantizer: Int8Quantizer) -> None:
+        self.quantizer = quantizer
+
+    def convert(self, tensors: dict[str, Any], model: Any = None, missing_keys: Any = None, **_: Any) -> dict[str, Any]:
+        options, others = self.quantizer.options, {}
+        for key, given in tensors.items():
+            if not self.quantizer.param_needs_quantization(model, key):
+                others[key] = given
+                continue
+            name, floats = key.removesuffix(".weight"), given[0] if isinstance(given, list) else given
+            linear = model.get_submodule(name)
+            if floats.shape != linear.weight.shape:
+                raise ValueError(
+                    f"{key} must have shape {list(linear.weight.shape)}, got {list(floats.shape)}: "
+                    "if it is to be made anew, add the layer to `skip`"
+                )
+            weight = quantize(floats.T if float_layers.is_conv1d(linear) else floats, rotate=options.rotate)
+            layer = Int8Linear(weight, activations=options.mode(name))
+            _stage(linear, layer.state_dict(), floats.dtype)
+            missing_keys.discard(key)
+        return others
+
+
+def _refuse_sharding(model: Any) -> None:
+    if getattr(model.config, "distributed_config", None) is not None or (getattr(model, "_tp_size", None) or 1) > 1:
+        raise ValueError("from_pretrained cannot shard int8 layers over processes: spread them with device_map")
+
+
+def _sparing_our_keys(transforms: list[Any]) -> list[Any]:
+    """Transformers' rule for weight norm's old `weight_v` also matches `weight_values`."""
+    return [
+        loading.WeightRenaming(".weight_v$", each.target_patterns) if each.source_patterns == [".weight_v"] else each
+        for each in transforms
+    ]
+
+
+def _stored_layers(model: Any, files: Iterable[str]) -> dict[str, dict[str, torch.Tensor]]:
+    """Each int8 layer's entries as meta tensors, under the layer's name in this model."""
+    linears = {name for name, module in model.named_modules(remove_duplicate=False) if float_layers.is_linear(module)}
+    transforms = _sparing_our_keys(get_model_conversion_mapping(model))
+    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    known = dict.fromkeys((f"{name}.{key}" for name in linears for key in checkpoint.KEYS), True)
+
+    stored: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for file in files:
+        for key, tensor in load_state_dict(file, map_location="meta").items():
+            if key.rpartition(".")[2] not in checkpoint.KEYS:
+                continue
+            own, _ = loading.rename_source_key(key, [], [], model.base_model_prefix, known)
+            renamed, converted = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+            if converted and own not in known:
+                raise ValueError(
+                    f"{key} was reshaped while it was saved, which spoils an int8 layer: save the model with "
+                    "save_original_format=False"
+                )
+            if found := own if own in known else renamed if renamed in known else None:
+                name, _, last = found.rpartition(".")
+                stored[name][last] = tensor
+    return stored
+
+
+def _dtype_for(model: Any, name: str) -> torch.dtype:
+    """T5, for one, gives a layer fp32 inputs if its weight says so, because its results overflow fp16."""
+    dtype = model.get_submodule(name).weight.dtype
+    wide = dtype == torch.float16 and any(re.search(each, name) for each in model._keep_in_fp32_modules or ())
+    return torch.float32 if wide else dtype
+
+
+def _expect_guards(model: Any, names: Iterable[str]) -> None:
+    """Keeps them out of Transformers' report of unexpected keys, with the base model's prefix or without."""
+    ends = (re.escape(name.removeprefix(f"{model.base_model_prefix}.")) for name in names)
+    given = model._keys_to_ignore_on_load_unexpected
+    patterns = [*(given or ()), *(rf"(^|\.){end}\.weight\b" for end in ends)]
+    model._keys_to_ignore_on_load_unexpected = set(patterns) if isinstance(given, set) else patterns  # by release
+
+
+def _stage(linear: Any, entries: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
+    if is_parametrized(linear, "weight"):
+        remove_parametrizations(linear, "weight")
+    shape = linear.weight.shape
+    del linear.weight
+    linear.weight = torch.empty(shape, dtype=dtype, device="meta")
+    for key in checkpoint.KEYS:  # as parameters, which Transformers can tie: a tied layer's are stored once
+        entry = torch.nn.Parameter(entries.get(key, torch.empty(0, device="meta")), requires_grad=False)
+        entry._is_hf_initialized = True  # type: ignore[attr-defined]
+        linear.register_parameter(key, entry)
+
+
+def _is_staged(module: torch.nn.Module) -> bool:
+    return checkpoint.FORMAT in module._parameters
+
+
+def _finished(name: str, linear: Any) -> Int8Linear:
+    loaded = {key: entry for key, entry in linear._parameters.items() if getattr(entry, "_is_hf_initialized", False)}
+    shape = linear.weight.T.shape if float_layers.is_conv1d(linear) else linear.weight.shape
+    try:
+        weight, form = checkpoint.read({key: entry.data for key, entry in loaded.items()}, tuple(shape))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name}: {error}") from None
+    return Int8Linear.replacing(linear, weight, activations=form.activations, block=form.block)
