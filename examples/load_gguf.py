@@ -1,6 +1,8 @@
 """Loads all the linear layers of a GGUF model as int8 layers.
 
 python examples/load_gguf.py MODEL.gguf [--device cpu]
+
+Any part of a split model stands for all of it.
 """
 
 from __future__ import annotations
@@ -17,6 +19,8 @@ import portakern as pk
 def load(path: str, device: str) -> dict[str, pk.nn.Int8Linear]:
     tensors = {tensor.name: tensor for tensor in pk.read_gguf(path).tensors}
     matrices = [name for name, tensor in tensors.items() if len(tensor.shape) == 2 and "_embd" not in name]
+    if experts := [name for name, tensor in tensors.items() if len(tensor.shape) > 2]:
+        print(f"{len(experts)} tensors are not matrices, and are left out: {experts[0]}, ...", file=sys.stderr)
     layers = {}
     for name in track(matrices, "loading"):
         layer = name.removesuffix(".weight")

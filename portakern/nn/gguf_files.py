@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+import re
 from typing import Any
 
 import numpy
 import torch
 
 from portakern.errors import ToolchainError
+from portakern.nn import gguf_header
 from portakern.ops.int8.weight import Int8Weight, by_block, check_block, quantize
 
 # A block of these is 32 small integers after one fp16 scale, which is an Int8Weight's own form.
@@ -25,23 +28,47 @@ def _gguf() -> Any:
 
 
 def read_gguf(path: str | os.PathLike[str]) -> Any:
-    """gguf.GGUFReader(path), but a file that is cut off gives a ValueError that names the tensor."""
-    gguf, size = _gguf(), os.path.getsize(path)
+    """gguf.GGUFReader(path), but a damaged file gives a ValueError, and any part of a split model gives all of it.
 
-    class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
-        def _build_tensors(self, start: int, fields: list[Any]) -> None:
-            for field in fields:
-                _, _, _, dimensions, kind, offset = field.parts
-                elements, length = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind[0])]
-                end = int(start) + int(offset[0]) + int(numpy.prod(dimensions)) * length // elements
-                if end > size:
-                    raise ValueError(f"it is cut off: tensor {field.name!r} ends at byte {end}, and the file at {size}")
-            super()._build_tensors(start, fields)
+    `.tensors` then has the tensors of every part, and the rest is the first part's.
+    """
+    given = _read_file(path)
+    count = _number(given, "split.count")
+    if count is None or count < 2:
+        return given
+    named = re.fullmatch(r"(.*)-(\d{5})-of-\d{5}(\.gguf)", os.fspath(path), re.IGNORECASE | re.DOTALL)
+    if not named:
+        raise ValueError(f"{path} is one of {count} parts, so its name must end like -00001-of-{count:05d}.gguf")
+    paths = [f"{named[1]}-{number:05d}-of-{count:05d}{named[3]}" for number in range(1, count + 1)]
+    if missing := [part for part in paths if not os.path.exists(part)]:
+        raise FileNotFoundError(f"{path} is one of {count} parts, and these are missing: {', '.join(missing)}")
 
+    parts = [given if part == os.fspath(path) else _read_file(part) for part in paths]
+    total = _number(parts[0], "split.tensors.count")
+    for number, part in enumerate(parts):
+        if [_number(part, f"split.{key}") for key in ("no", "count", "tensors.count")] != [number, count, total]:
+            raise ValueError(f"{paths[number]} is not part {number + 1} of this model's {count}")
+    tensors = [tensor for part in parts for tensor in part.tensors]
+    distinct = len({tensor.name for tensor in tensors})
+    if distinct != len(tensors) or total not in (None, distinct):
+        raise ValueError(f"the parts of {path} must hold {total} tensors once each, got {distinct} in {len(tensors)}")
+    parts[0].tensors = tensors
+    return parts[0]
+
+
+def _read_file(path: str | os.PathLike[str]) -> Any:
+    gguf = _gguf()
     try:
-        return Reader(path)
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            gguf_header.check(data, gguf.GGML_QUANT_SIZES)
+        return gguf.GGUFReader(path)
     except (ValueError, IndexError, KeyError) as error:
         raise ValueError(f"{os.fspath(path)} cannot be read as GGUF: {error}") from None
+
+
+def _number(reader: Any, key: str) -> int | None:
+    field = reader.get_field(key)
+    return None if field is None else int(field.parts[-1][0])
 
 
 def from_gguf(tensor: Any, *, device: Any = None, block: int | None = 32, rotate: bool = False) -> Int8Weight:
@@ -50,6 +77,8 @@ def from_gguf(tensor: Any, *, device: Any = None, block: int | None = 32, rotate
     if not isinstance(tensor, gguf.ReaderTensor):
         raise TypeError(f"tensor must be a gguf.ReaderTensor, got {type(tensor).__name__}")
     check_block("block", block, optional=True)
+    if not tensor.shape.dtype.isnative:
+        raise ValueError(f"tensor {tensor.name!r} cannot be read from its file, as {gguf_header.BIG_ENDIAN}")
     kind, shape = tensor.tensor_type.name, [int(size) for size in reversed(tensor.shape)]
     if kind not in TYPES:
         raise ValueError(f"tensor {tensor.name!r} has type {kind}; the supported ones are {', '.join(TYPES)}")
