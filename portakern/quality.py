@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
 import copy
-from collections.abc import Iterable, Iterator
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,7 @@ MODES = {
     "block32": ("block", False, 32),
     "15bit": ("15bit", False, 128),
 }
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_FIRST_READ = 4096  # characters
 
 
 @dataclass(frozen=True)
@@ -39,16 +35,30 @@ class Quality:
     top_token_agreement: float
 
 
-def read_text(path: Path) -> str:
-    """The same string however an editor saved it: UTF-8, 16 or 32, with a byte order mark or not, and any line ends."""
-    data = path.read_bytes()
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data:  # UTF-16 with no mark: spaces and line ends have a zero byte
-        encoding = "utf-16-be" if data[0::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    try:
-        return data.decode(encoding or "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not {error.encoding} text at byte {error.start}: save it as UTF-8") from None
+def read_tokens(path: Path, tokenize: Callable[[str], list[int]], count: int) -> list[int]:
+    """The file's first tokens. It reads twice as much each time, until more text no longer changes them."""
+    tokens: list[int] = []
+    for text in _beginnings(path):
+        earlier, tokens = tokens, tokenize(text)
+        if len(earlier) > count and earlier[:count] == tokens[:count]:
+            break
+    return tokens[:count]
+
+
+def _beginnings(path: Path) -> Iterator[str]:
+    """Of text in UTF-8, 16 or 32, with a byte order mark or not, and with any line ends."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.peek(4))
+        decoder, text = io.TextIOWrapper(file, encoding), ""
+        try:
+            while more := decoder.read(len(text) or _FIRST_READ):
+                text += more
+                # A NUL at the start of UTF-8 looks like UTF-16 with no mark, and gives text with no spaces.
+                if "\0" in more or (encoding.endswith(("-le", "-be")) and " " not in text and "\n" not in text):
+                    raise ValueError(f"{path} is not plain text: it holds a NUL")
+                yield text
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not plain text in {error.encoding}: unpack it, or save it as UTF-8") from None
 
 
 @torch.no_grad()

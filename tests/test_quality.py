@@ -1,9 +1,13 @@
 """`portakern quality`."""
 
+import gzip
+
 import pytest
 import torch
 
 from portakern import quality
+
+TEXT = b"The quick brown fox jumps over the dog.\n\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -11,7 +15,31 @@ from portakern import quality
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
     text = "naïve café\n第二行\n"
     (tmp_path / "text").write_bytes(text.replace("\n", line_end).encode(encoding))
-    assert quality.read_text(tmp_path / "text") == text
+    assert quality.read_tokens(tmp_path / "text", list, 99) == list(text)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(TEXT[:place] + b"\0" + TEXT[place:] for place in (0, 1, 2, 3, 20)),
+        gzip.compress(TEXT, mtime=0),
+        "café au lait".encode("latin-1"),
+        TEXT.decode().encode("utf-16")[:-1],
+    ],
+)
+def test_what_is_not_text_is_refused(tmp_path, data):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(ValueError, match="is not plain text"):
+        quality.read_tokens(tmp_path / "text", list, 99)
+
+
+@pytest.mark.parametrize("count", [16, 409, 410, 411, 5000])
+def test_only_the_start_is_read(tmp_path, count):
+    words, sizes = [f"wörd{number:05d}" for number in range(99_999)], []  # the first read ends inside word 410
+    (tmp_path / "text").write_bytes(" ".join(words).encode() + b"\xff")
+    tokens = quality.read_tokens(tmp_path / "text", lambda text: sizes.append(len(text)) or text.split(), count)
+    assert tokens == words[:count]
+    assert max(sizes) <= max(8192, 4 * 10 * count)
 
 
 def test_quality_ranks_the_modes():

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 from rich.console import Console
 from rich.progress import track
@@ -25,7 +26,7 @@ def command(
     if unknown := [mode for mode in chosen if mode not in quality.MODES]:
         raise typer.BadParameter(f"must be one of {', '.join(quality.MODES)}, got {unknown[0]!r}", param_hint="--mode")
     try:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
     except ImportError:
         raise errors.ToolchainError(
             "quality needs Transformers: install portakern with its `examples` extra."
@@ -33,10 +34,12 @@ def command(
 
     device = common.best_device()
     try:
-        encoded = AutoTokenizer.from_pretrained(model)(quality.read_text(text), return_tensors="pt", verbose=False)
-        ids = encoded.input_ids[0, :tokens]
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        ids = torch.tensor(quality.read_tokens(text, lambda part: tokenizer(part, verbose=False).input_ids, tokens))
         if len(ids) < 2:
             raise ValueError(f"{text} must hold at least 2 tokens, got {len(ids)}")
+        if getattr(AutoConfig.from_pretrained(model), "quantization_config", None):
+            raise ValueError(f"{model} is quantised already: give the float model that it was made from")
         loaded = AutoModelForCausalLM.from_pretrained(model).float().to(device).eval()
     except ValueError as error:
         common.fail(str(error), common.WRONG_USAGE, as_json)
