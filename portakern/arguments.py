@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 import struct
@@ -16,6 +17,8 @@ from portakern.manifest import Kind, Manifest, Parameter
 
 VECTOR_BYTES = 16
 INT32_MAX = 2**31 - 1
+
+_ADDRESS_AT = {Kind.POINTER: 0, Kind.TENSOR: 0, Kind.SOURCE: 8, Kind.MAPPED_SOURCE: 128}  # bytes into a parameter
 
 
 @dataclass
@@ -50,84 +53,86 @@ def in_order(kernel: str, manifest: Manifest, positional: Sequence[Any], named: 
 def pack(kernel: str, manifest: Manifest, arguments: Sequence[Any]) -> Packed:
     packed = Packed(bytearray(manifest.size))
     for position, (parameter, value) in enumerate(zip(manifest.parameters, arguments, strict=True)):
-        name = f"argument {parameter.name or position} of {kernel}"
-        if parameter.kind == Kind.SCALAR:
-            packed.data[parameter.offset : parameter.offset + parameter.size] = _scalar(name, parameter.dtype, value)
-        elif parameter.kind == Kind.JOBS:
-            packed.data[parameter.offset + 8 : parameter.offset + 12] = _scalar(name, torch.int32, value)
-            packed.counter_word, packed.jobs = parameter.offset // 8, int(value)
-        elif value is not None:
-            _pack_tensor(packed, name, parameter, value)
-            packed.given.append(parameter.name)
-        else:
-            packed.absent.append(parameter.name)
+        try:
+            if parameter.kind == Kind.SCALAR:
+                write_scalar(packed.data, parameter, value)
+            elif parameter.kind == Kind.JOBS:
+                packed.data[parameter.offset + 8 : parameter.offset + 12] = _scalar(torch.int32, value)
+                packed.counter_word, packed.jobs = parameter.offset // 8, int(value)
+            elif value is not None:
+                _pack_tensor(packed, parameter, value)
+            else:
+                packed.absent.append(parameter.name)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"argument {parameter.name or position} of {kernel} {error}") from None
     return packed
 
 
 def is_source(tensor: torch.Tensor) -> bool:
     """Whether rings can load from it: its rows are distinct, and made of whole, aligned 16-byte vectors."""
-    width, strides = VECTOR_BYTES // tensor.itemsize, _strides(tensor)
-    whole = tensor.stride(-1) == 1 and tensor.shape[-1] % width == 0 and all(s % width == 0 for s in strides[:-1])
-    distinct = tensor.shape[-2] == 1 or strides[-2] > 0
-    return tensor.numel() == 0 or (whole and distinct and tensor.data_ptr() % VECTOR_BYTES == 0)
+    shape, steps, width = tensor.shape, tensor.stride(), VECTOR_BYTES // tensor.itemsize
+    whole = steps[-1] == 1 and math.gcd(width, shape[-1], *_strides(shape, steps)[:-1]) == width
+    distinct = shape[-2] == 1 or steps[-2] > 0
+    return 0 in shape or (whole and distinct and tensor.data_ptr() % VECTOR_BYTES == 0)
 
 
-def _strides(tensor: torch.Tensor) -> list[int]:
+def write_scalar(data: Any, parameter: Parameter, value: Any) -> None:
+    data[parameter.offset : parameter.offset + parameter.size] = _scalar(parameter.dtype, value)
+
+
+def write_layout(data: Any, parameter: Parameter, itemsize: int, shape: Sequence[int], steps: Sequence[int]) -> Extent:
+    at, strides = parameter.offset + _ADDRESS_AT[parameter.kind], _strides(shape, steps)
+    if parameter.kind != Kind.POINTER:
+        struct.pack_into(f"<{2 * parameter.rank}q", data, at + 8, *shape, *strides)
+    return Extent(at // 8, itemsize, tuple(shape), strides, parameter.writable)
+
+
+def map_layout(parameter: Parameter, extent: Extent) -> MapLayout:
+    """A broadcast dimension becomes one of size one, whose stride is never used but must be valid."""
+    sizes = [size if stride else 1 for size, stride in zip(extent.shape, extent.strides, strict=True)]
+    byte_strides = [stride * extent.element_bytes or VECTOR_BYTES for stride in extent.strides]
+    return MapLayout(extent.element_bytes, sizes[::-1], byte_strides[::-1], parameter.box[1], parameter.box[0])
+
+
+def _strides(shape: Sequence[int], steps: Sequence[int]) -> list[int]:
     """torch leaves any stride on a dimension of one."""
-    return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return [0 if size == 1 else step for size, step in zip(shape, steps, strict=True)]
 
 
-def _scalar(name: str, dtype: Any, value: Any) -> bytes:
+def _scalar(dtype: Any, value: Any) -> bytes:
     if dtype.is_floating_point:
-        if not isinstance(value, numbers.Real):
-            raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+        if not isinstance(value, (float, numbers.Real)):
+            raise TypeError(f"must be a number, got {type(value).__name__}")
         if dtype == torch.float32 and abs(float(value)) < 3e38:
             return struct.pack("<f", value)
-        return (
-            torch.tensor([float(value)], dtype=torch.float64, device="cpu")
-            .to(dtype)
-            .view(torch.uint8)
-            .numpy()
-            .tobytes()
-        )
-    if isinstance(value, torch.Tensor) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+        exact = torch.tensor([float(value)], dtype=torch.float64, device="cpu")
+        return exact.to(dtype).view(torch.uint8).numpy().tobytes()
+    if type(value) is not int and (isinstance(value, torch.Tensor) or not hasattr(value, "__index__")):
+        raise TypeError(f"must be an integer, got {type(value).__name__}")
+    number = operator.index(value)
     try:
-        number = operator.index(value)
         return (bool(number) if dtype == torch.bool else number).to_bytes(
             dtype.itemsize, "little", signed=dtype.is_signed
         )
     except OverflowError:
-        raise ValueError(f"{name} must fit {dtype}, got {value}") from None
+        raise ValueError(f"must fit {dtype}, got {value}") from None
 
 
-def _extent(offset: int, parameter: Parameter, tensor: torch.Tensor) -> Extent:
-    return Extent(offset // 8, tensor.itemsize, tuple(tensor.shape), tuple(_strides(tensor)), parameter.writable)
-
-
-def _pack_tensor(packed: Packed, name: str, parameter: Parameter, tensor: Any) -> None:
+def _pack_tensor(packed: Packed, parameter: Parameter, tensor: Any) -> None:
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor or None, got {type(tensor).__name__}")
+        raise TypeError(f"must be a tensor or None, got {type(tensor).__name__}")
     if parameter.dtype not in (None, tensor.dtype):
-        raise TypeError(f"{name} must have dtype {parameter.dtype}, got {tensor.dtype}")
-    if parameter.kind == Kind.POINTER:
-        packed.extents.append(_extent(parameter.offset, parameter, tensor))
-        return
-    if tensor.dim() != parameter.rank:
-        raise ValueError(f"{name} must have {parameter.rank} dimensions, got shape {tuple(tensor.shape)}")
-    if parameter.kind != Kind.TENSOR and not (is_source(tensor) and max(tensor.shape) <= INT32_MAX):
+        raise TypeError(f"must have dtype {parameter.dtype}, got {tensor.dtype}")
+    shape = tensor.shape
+    if parameter.kind != Kind.POINTER and len(shape) != parameter.rank:
+        raise ValueError(f"must have {parameter.rank} dimensions, got shape {tuple(shape)}")
+    if parameter.kind in (Kind.SOURCE, Kind.MAPPED_SOURCE) and not (is_source(tensor) and max(shape) <= INT32_MAX):
         raise ValueError(
-            f"{name} is a pk::Source, so its rows must be whole, aligned 16-byte vectors and its sizes under 2**31, "
-            f"got shape {tuple(tensor.shape)} with strides {tensor.stride()}"
+            "is a pk::Source, so its rows must be whole, aligned 16-byte vectors and its sizes under 2**31, "
+            f"got shape {tuple(shape)} with strides {tensor.stride()}"
         )
-
-    at = parameter.offset + {Kind.TENSOR: 0, Kind.SOURCE: 8, Kind.MAPPED_SOURCE: 128}[parameter.kind]
-    strides = _strides(tensor)
-    struct.pack_into(f"<{2 * parameter.rank}q", packed.data, at + 8, *tensor.shape, *strides)
-    packed.extents.append(_extent(at, parameter, tensor))
-    if parameter.kind == Kind.MAPPED_SOURCE and tensor.numel():
-        # A broadcast dimension becomes one of size one, whose stride is never used but must be valid.
-        sizes = tuple(size if stride else 1 for size, stride in zip(tensor.shape, strides, strict=True))
-        byte_strides = tuple(stride * tensor.itemsize or VECTOR_BYTES for stride in strides)
-        layout = MapLayout(tensor.itemsize, sizes[::-1], byte_strides[::-1], parameter.box[1], parameter.box[0])
-        packed.maps.append((parameter.offset, at // 8, layout))
+    extent = write_layout(packed.data, parameter, tensor.itemsize, shape, tensor.stride())
+    packed.extents.append(extent)
+    packed.given.append(parameter.name)
+    if parameter.kind == Kind.MAPPED_SOURCE and 0 not in shape:
+        packed.maps.append((parameter.offset, extent.word, map_layout(parameter, extent)))

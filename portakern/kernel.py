@@ -96,12 +96,13 @@ class Kernel:
         block: int | Sequence[int] | None = None,
         shared_bytes: int = 0,
         leaves_room: bool = False,
+        varying: Sequence[str] = (),
         **named: Any,
     ) -> Launch:
         """Does all of a call but the launch, which can then be repeated cheaply on other tensors of these shapes.
 
         With `leaves_room`, this kernel gives up its first-level cache from now on, so that a kernel that needs
-        that memory as shared memory can start beside it.
+        that memory as shared memory can start beside it. For `varying`, see launch.prepare.
         """
         site = self._site([*args, *named.values()])
         function, described = self._load(site)
@@ -116,7 +117,7 @@ class Kernel:
             leaves_room,
         )
         _check_limits(geometry, described, site.target)
-        return launch.prepare(site.device, function, described, packed, geometry)
+        return launch.prepare(site.device, function, described, packed, geometry, varying)
 
     def build(self, target: targets.Target | str, compiler: compilers.Compiler | None = None) -> Binary:
         """Compiles for a target that need not be present, by default with its vendor's compiler."""

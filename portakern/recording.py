@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from portakern import records, settings
+from portakern import records, settings, torch_internals
 
 VARIABLE = "PORTAKERN_RECORD"
 CONFIG = ("lowering", "async_copy", "shared_limit")  # the settings that choose a GPU's kernels
@@ -44,7 +44,7 @@ def of_op(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def recorded(*args: Any, **kwargs: Any) -> Any:
         with paused():  # the op's own kernels differ from target to target
             result = function(*args, **kwargs)
-        names = (argument.name for argument in getattr(torch.ops.portakern, name).default._schema.arguments)
+        names = torch_internals.argument_types(getattr(torch.ops.portakern, name).default)
         given = dict(zip(names, args, strict=False), **kwargs)
         if not any(map(_is_symbolic, given.values())):  # the compiled graph will make the call, with true sizes
             _note(name, {key: _described(value) for key, value in given.items() if value is not None})

@@ -62,6 +62,14 @@ def override(**changes: Any) -> Iterator[None]:
         _active.reset(token)
 
 
+def call_in(scope: Scope, function: Callable[..., Any], *arguments: Any) -> Any:
+    token = _active.set(scope)
+    try:
+        return function(*arguments)
+    finally:
+        _active.reset(token)
+
+
 def config(
     *,
     lowering: str | None = None,

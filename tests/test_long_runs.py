@@ -14,8 +14,7 @@ import torch
 from op_calls import CALLS, Call, both_passes, normal
 
 import portakern as pk
-from portakern.drivers import gpu
-from portakern.ops import plans
+from portakern.ops import op
 
 ROUNDS = 5
 SCORES = Call(pk.softmax, lambda T: [normal(3, T)], (0,))  # here the length is that of a row
@@ -27,14 +26,13 @@ class _HeapFigures(ctypes.Structure):  # glibc's mallinfo2
 
 
 def all_plans():
-    return [found for found in gc.get_objects() if type(found) is plans.Plans]
+    return [found.plans for found in gc.get_objects() if type(found) is op.Op]
 
 
 def holdings(device):
-    """What the process holds beside its plans and their allocators, whose numbers have limits of their own."""
+    """What the process holds beside its plans, whose number has a limit of its own."""
     for found in all_plans():
         found.clear()
-    gpu._allocator.cache_clear()
     gc.collect()
     torch.cuda.empty_cache()  # each segment that torch keeps for later has host memory and mappings too
     held = {
@@ -80,11 +78,32 @@ def test_changing_lengths(device, monkeypatch, request):
 
 
 def test_the_number_of_plans_has_a_limit(monkeypatch):
-    monkeypatch.setattr(plans, "_MOST_PLANS", 8)
+    monkeypatch.setattr(op, "MOST_PLANS", 8)
     holdings(torch.device("cpu"))
     for rows in range(1, 30):
         pk.softmax(torch.zeros(rows, 64))
     assert 0 < max(map(len, all_plans())) <= 8
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("target", ["host", "sm_90a"])
+def test_one_plan_serves_a_range_of_key_lengths(device, target, masked):
+    """As in generation: each cache is new, so its strides change too."""
+    q = normal(2, 1, 4, 64).to(device, torch.bfloat16)
+    for found in all_plans():
+        found.clear()
+    with pk.config(emulate=target):
+        for keys in (257, 320, 289, 258, 257):
+            k, v = (normal(2, 2, keys, 64).to(q).transpose(1, 2) for _ in "kv")
+            mask = (torch.arange(keys) > torch.tensor([3, 70])[:, None, None, None]).to(device) if masked else None
+            wanted = pk.reference.attention(q.double(), k.double(), v.double(), causal=True, mask=mask)
+            got = pk.attention(q, k, v, causal=True, mask=mask)
+            torch.testing.assert_close(got.double(), wanted, atol=4e-3, rtol=8e-3)
+        assert sum(map(len, all_plans())) == 1
+        with pytest.raises(ValueError, match="v must have k's"):
+            pk.attention(q, k, torch.cat([v, v[:, :1]], 1), causal=True, mask=mask)
+        with pytest.raises(ValueError, match="mask must broadcast"):
+            pk.attention(q, k, v, causal=True, mask=torch.ones(2, 1, 1, 258, dtype=torch.bool, device=device))
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -98,6 +98,14 @@ PK_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value);
 PK_DEVICE void sync_first_threads(int) { sync_block(); }  // no block has other threads here
 PK_DEVICE void note_access(const void*, int, bool) {}
 
+#if __has_builtin(__builtin_amdgcn_sudot4)
+#define PK_HAS_BYTE_DOT
+PK_DEVICE int dot_of_bytes(uint32 a, uint32 b, int sum) { return __builtin_amdgcn_sudot4(true, a, true, b, sum, false); }
+#elif __has_builtin(__builtin_amdgcn_sdot4)
+#define PK_HAS_BYTE_DOT
+PK_DEVICE int dot_of_bytes(uint32 a, uint32 b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
+#endif
+
 PK_DEVICE float half_to_float(uint16 bits) { return bit_cast<_Float16>(bits); }
 PK_DEVICE uint32 round_to_half2(float low, float high) {
   return bit_cast<uint32>(isa::Native<_Float16, 2>{_Float16(low), _Float16(high)});

@@ -91,6 +91,12 @@ PK_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 
 PK_DEVICE uint32 wave_maximum(uint32 value) { return __reduce_max_sync(~0u, value); }
 #endif
 
+#define PK_HAS_BYTE_DOT
+PK_DEVICE int dot_of_bytes(uint32 a, uint32 b, int sum) {
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
 PK_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __shfl_sync(~0u, value, from_lane); }
 PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 PK_DEVICE uint64 ballot(bool vote) { return __ballot_sync(~0u, vote); }

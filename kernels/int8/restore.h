@@ -1,4 +1,4 @@
-// Undoes quantising: applies the scales, if there are any, and rotates back. A block takes a row.
+// Undoes quantising: applies the scales, or if there are none a factor, and rotates back. A block takes a row.
 //
 // Config: Input, Output; rotate.
 #pragma once
@@ -16,8 +16,9 @@ template <class C> struct Restore {
     PK_FIELDS(
       pk::Tensor<const typename C::Input, 2> values;
       pk::Tensor<const float, 2> scales;  // [rows, blocks]
-      pk::Tensor<Output, 2> out;          // no wider than the values
+      pk::Tensor<Output, 2> out;          // contiguous, and no wider than the values padded for a rotation
       int block_size;
+      float factor;
     )
     static constexpr bool pk_starts_early = true;
   };
@@ -28,11 +29,16 @@ template <class C> struct Restore {
     for (int first = 0; first < end; first += pk::block_size() * Run::size) {
       const int col = first + pk::thread_index() * Run::size;
       Run run = Run::load(args.values, row, col);
-      const float scale = args.scales.data && col < end ? *args.scales.at(row, col / args.block_size) : 1.0f;
+      const float scale = args.scales.data && col < end ? *args.scales.at(row, col / args.block_size) : args.factor;
       PK_UNROLL for (float& value : run.x) value *= scale;
       if (C::rotate) run.rotate();
-      PK_UNROLL for (int i = 0; i < Run::size; ++i)
-        if (col + i < args.out.size[1]) *args.out.at(row, col + i) = Output(run.x[i]);
+      Output* const to = args.out.at(row) + col;
+      if (col + Run::size <= args.out.size[1] && pk::is_aligned(to, 16)) {
+        pk::store_vector(to, pk::Vector<Output, Run::size>::of([&](int i) { return run.x[i]; }));
+      } else {
+        PK_UNROLL for (int i = 0; i < Run::size; ++i)
+          if (col + i < args.out.size[1]) to[i] = Output(run.x[i]);
+      }
     }
   }
 };

@@ -100,6 +100,21 @@ template <class T, int N> struct alignas(power_of_two_in(N * int(sizeof(T)), 16)
   static PK_DEVICE constexpr int shift(int i) { return i % per_word * 8 * int(sizeof(T)); }
 };
 
+// Provisional. sum + the dot product of two vectors of bytes.
+template <int N> PK_DEVICE int dot(const Vector<int8, N>& a, const Vector<int8, N>& b, int sum = 0) {
+#if defined(PK_HAS_BYTE_DOT)
+  PK_UNROLL for (int w = 0; w < N / 4; ++w) sum = detail::dot_of_bytes(a.word[w], b.word[w], sum);
+#else
+  PK_UNROLL for (int i = 0; i < N; ++i) sum += a[i] * b[i];
+#endif
+  return sum;
+}
+
+// Provisional. A word's signed byte i. Beside 2^23 a float's last place is one, which spares a slow conversion.
+PK_DEVICE float byte_as_float(uint32 word, int i) {
+  return bit_cast<float>(((word ^ 0x80808080u) >> 8 * i & 0xffu) | 0x4b000000u) - 8388736.0f;
+}
+
 // Elements in the widest access that a lane can make.
 template <class T> constexpr int vector_size = 16 / sizeof(T);
 

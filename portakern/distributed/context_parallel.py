@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from portakern import settings
 from portakern.distributed.ring import Ring
 from portakern.distributed.seeds import seed_of_part
-from portakern.ops import checks, registry
+from portakern.ops import autocast, checks
 from portakern.ops.attention import backward, forward, validation
 from portakern.ops.attention.api import draw_seed
 from portakern.ops.attention.options import UNBOUNDED, Extras, Options, parse
@@ -49,7 +49,7 @@ def context_parallel_attention(
         sinks: the same on every process. Their gradient is for this process's queries, as any weight's is.
     """
     ring, options = Ring(group, layout), parse(causal, scale, window, softcap, dropout_p, deterministic)
-    q, k, v = registry.autocast(q, k, v)
+    q, k, v = autocast.factors(q, k, v)
     if sinks is not None:
         checks.tensor("sinks", sinks, checks.FLOATS)
         sinks = sinks.float()

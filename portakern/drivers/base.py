@@ -6,6 +6,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -22,25 +23,23 @@ class Geometry:
     leaves_room: bool = False  # see Kernel.prepare
 
 
-@dataclass(frozen=True)
-class MapLayout:
+class MapLayout(NamedTuple):
     """A tensor as a copy engine sees it. The innermost dimension is first."""
 
     element_bytes: int
-    sizes: tuple[int, ...]
-    byte_strides: tuple[int, ...]
+    sizes: Sequence[int]
+    byte_strides: Sequence[int]
     box_cols: int
     box_rows: int
 
 
-@dataclass(frozen=True)
-class Extent:
+class Extent(NamedTuple):
     """A tensor argument: where its address is among the parameters, and which bytes from there on are its own."""
 
     word: int
     element_bytes: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: Sequence[int]
+    strides: Sequence[int]
     writable: bool
 
 
@@ -52,7 +51,7 @@ class Function(ABC):
         """Returns what queues the kernel on the current stream, given the address of its array of parameter addresses.
 
         That array and the parameters may be reused as soon as the call returns. Only a driver that has to copy the
-        tensors needs their extents.
+        tensors needs their extents, which may change between launches.
         """
 
     def idle_counter(self) -> int | None:

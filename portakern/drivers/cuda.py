@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import importlib
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from portakern import targets
+from portakern import targets, torch_internals
 from portakern.compilers import Compiler, nvrtc
 from portakern.drivers.base import Extent, Function, Geometry, MapLayout
 from portakern.drivers.gpu import Gpu
@@ -20,7 +21,7 @@ from portakern.errors import DeviceError, ToolchainError
 from portakern.manifest import Manifest
 
 _JOB_COUNTERS = 256  # the length of pk_job_counters in backends/nvidia/platform.h
-_TENSOR_MAP_BYTES = 128
+_TENSOR_MAP_DRIVER = 12000
 _MOST_STREAMS = 64  # for which one launch keeps its description
 _EARLY_LAUNCH_MAJOR = 9
 _EARLY_LAUNCH_DRIVER = 12030  # the first whose graphs can hold an early launch
@@ -122,37 +123,48 @@ class CudaDevice(Gpu):
             return CudaFunction(self, image, name, manifest.starts_early)
 
     def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
-        api = _api()
-        types = api.CUtensorMapDataType
-        unsigned = {1: types.CU_TENSOR_MAP_DATA_TYPE_UINT8, 2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16}
-        rank = len(layout.sizes)
-        row_bytes = layout.box_cols * layout.element_bytes
-        swizzle = "NONE" if layout.box_rows % 8 or row_bytes > 128 else f"{row_bytes}B"  # of 8 short rows at a time
-        box = (layout.box_cols, layout.box_rows, 1, 1, 1)[:rank]
-        with self.current():
-            encoded = api.cuTensorMapEncodeTiled(
-                unsigned.get(layout.element_bytes, types.CU_TENSOR_MAP_DATA_TYPE_UINT32),
-                rank,
-                data,
-                [api.cuuint64_t(size) for size in layout.sizes],
-                [api.cuuint64_t(stride) for stride in layout.byte_strides[1:]],
-                [api.cuuint32_t(side) for side in box],
-                [api.cuuint32_t(1)] * rank,
-                api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-                api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        tensor_map = _checked(f"describe {layout}", encoded)
-        ctypes.memmove(at, tensor_map.getPtr(), _TENSOR_MAP_BYTES)
-        in_place = api.CUtensorMap(_ptr=at)
+        encode, move = _tensor_map_functions()
+        rank, sides = len(layout.sizes), (layout.box_cols, layout.box_rows)
+        kind, box, steps, modes = _box_arguments(layout.element_bytes, *sides)
+        sizes, strides = array.array("Q", layout.sizes), array.array("Q", layout.byte_strides[1:])
+        self._call(
+            "describe a tensor", encode, at, kind, rank, data, sizes.tobytes(), strides.tobytes(), box, steps, *modes
+        )
+        return functools.partial(self._call, "move a tensor map", move, at)
 
-        def point_at(data: int) -> None:
-            if api.cuTensorMapReplaceAddress(in_place, data)[0]:  # this thread has no context yet
-                with self.current():
-                    _checked("move a tensor map", api.cuTensorMapReplaceAddress(in_place, data))
+    def _call(self, doing: str, function: Callable[..., int], *arguments: Any) -> None:
+        if function(*arguments):  # this thread may have no context yet
+            with self.current():
+                _checked(doing, (_api().CUresult(function(*arguments)),))
 
-        return point_at
+
+@functools.cache
+def _tensor_map_functions() -> tuple[Callable[..., int], Callable[..., int]]:
+    """cuda-bindings would wrap each size in an object of its own, which takes longer than a launch."""
+    number, pointer = ctypes.c_int, ctypes.c_void_p
+
+    def function(name: bytes, *parameters: Any) -> Callable[..., int]:
+        address = _checked(f"find {name.decode()}", _api().cuGetProcAddress(name, _TENSOR_MAP_DRIVER, 0)[:2])
+        return ctypes.PYFUNCTYPE(number, *parameters)(int(address))
+
+    encode = function(b"cuTensorMapEncodeTiled", pointer, number, number, *[pointer] * 5, *[number] * 4)
+    return encode, function(b"cuTensorMapReplaceAddress", pointer, pointer)
+
+
+@functools.cache
+def _box_arguments(element_bytes: int, cols: int, rows: int) -> tuple[int, bytes, bytes, tuple[int, ...]]:
+    """Those of cuTensorMapEncodeTiled that no tensor changes: the type, the box, its steps, and the four modes."""
+    api, row_bytes = _api(), cols * element_bytes
+    swizzle = "NONE" if rows % 8 or row_bytes > 128 else f"{row_bytes}B"  # of 8 short rows at a time
+    modes = (
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    kind = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * min(element_bytes, 4)}")
+    box, steps = array.array("I", (cols, rows, 1, 1, 1)), array.array("I", (1,) * 5)
+    return int(kind), box.tobytes(), steps.tobytes(), tuple(map(int, modes))
 
 
 def _launch_config(geometry: Geometry, is_early: bool, stream: int) -> Any:
@@ -198,22 +210,19 @@ class CudaFunction(Function):
         config_for = functools.lru_cache(_MOST_STREAMS)(
             lambda stream: _launch_config(geometry, self._is_early and device.is_lasting(stream), stream)
         )
-        current_context, current_stream = api.cuCtxGetCurrent, torch._C._cuda_getCurrentRawStream
-        context, index, doing = int(device.context), device.index, f"launch {self._name}"
+        current_device, current_stream = torch_internals.device_getter(), torch_internals.stream_getter()
+        index, doing = device.index, f"launch {self._name}"
 
         def launch(parameters: int) -> None:
-            if int(current_context()[1] or 0) == context:
-                returned = start(config_for(current_stream(index)), handle, parameters, 0)
-            else:
+            config = config_for(current_stream(index))
+            if current_device() != index or start(config, handle, parameters, 0)[0]:  # or this thread has no context
                 with device.current():
-                    returned = start(config_for(current_stream(index)), handle, parameters, 0)
-            if returned[0]:
-                _checked(doing, returned)
+                    _checked(doing, start(config, handle, parameters, 0))
 
         return launch
 
     def idle_counter(self) -> int | None:
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        stream = torch_internals.stream_getter()(self._device.index)
         if stream and _api().cuStreamIsCapturing(stream)[1]:
             return None  # a graph may be replayed on any stream
         if stream not in self._counter_of_stream:

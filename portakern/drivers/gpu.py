@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,28 +11,12 @@ from dataclasses import replace
 
 import torch
 
-from portakern import compilers, self_test, targets
+from portakern import compilers, self_test, targets, torch_internals
 from portakern.drivers.base import Device
 from portakern.errors import DeviceError, Error
 from portakern.targets import Target
 
 _TORCH_STREAMS = 32  # torch hands out its streams in turn, from a pool of this many
-
-
-@functools.lru_cache(4096)
-def _allocator(where: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """Inductor's way to allocate takes a third of torch.empty's time, but knows only the current device."""
-    quickly = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    current_device, fills_new_memory = torch._C._cuda_getDevice, torch._C._get_deterministic_algorithms
-    index, sizes = where.index, tuple(shape)  # it refuses a torch.Size
-    strides = tuple(math.prod(max(size, 1) for size in sizes[n + 1 :]) for n in range(len(sizes)))
-
-    def allocate() -> torch.Tensor:
-        if current_device() == index and not fills_new_memory():
-            return quickly(sizes, strides, dtype)
-        return torch.empty(sizes, dtype=dtype, device=where)
-
-    return allocate
 
 
 class Gpu(Device):
@@ -69,7 +52,7 @@ class Gpu(Device):
         return compilers.native(self.architecture)
 
     def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-        return _allocator(self.torch_device, shape, dtype)
+        return torch_internals.gpu_allocator(self.torch_device, shape, dtype)
 
     def require_working(self, target: Target) -> None:
         """Raises DeviceError if this is an alias lowering that multiplies wrongly here."""

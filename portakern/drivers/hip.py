@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from portakern import targets
+from portakern import targets, torch_internals
 from portakern.drivers import hip_binding
 from portakern.drivers.base import Extent, Function, Geometry
 from portakern.drivers.gpu import Gpu
@@ -93,7 +93,7 @@ class HipFunction(Function):
         start = functools.partial(
             api.hipModuleLaunchKernel, self._handle, *geometry.grid, *geometry.block, geometry.shared_bytes
         )
-        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        current_device, current_stream = torch_internals.device_getter(), torch_internals.stream_getter()
         index, doing = device.index, f"launch {self._name}"
 
         def launch(parameters: int) -> None:

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from portakern import dispatch, recording, settings
+from portakern import dispatch
 from portakern.kernel import Kernel
-from portakern.ops import checks, plans, registry, templates
+from portakern.ops import checks, templates
+from portakern.ops.op import Op, Plan
 
 _TENSORS = ("k_cache", "v_cache", "k", "v", "lengths", "pages", "cos", "sin")
-
-_plans = plans.Plans()
 
 
 def cache_append(
@@ -37,12 +36,7 @@ def cache_append(
         pages: [B, max_pages].
         cos, sin: [P, R / 2]; keys are rotated by their positions, as in `pk.rope`.
     """
-    tensors = (k_cache, v_cache, k, v, lengths, pages, cos, sin)
-    if registry.is_direct(*plans.present(*tensors)):
-        torch.autograd.graph.increment_version((k_cache, v_cache))  # as the dispatcher would
-        return _run(*tensors, bool(interleaved))
-    _check(*tensors)
-    return _op(*tensors, bool(interleaved))
+    return _op.call(k_cache, v_cache, k, v, lengths, pages, cos, sin, bool(interleaved))
 
 
 def kernel(
@@ -57,7 +51,7 @@ def kernel(
     )
 
 
-def _check(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any) -> None:
+def _check(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any, _: bool) -> None:
     """The index tensors and the rotary tables were checked under their callers' names."""
     for name, cache, new in (("k", k_cache, k), ("v", v_cache, v)):
         checks.tensor(name, new, (cache.dtype,))
@@ -72,17 +66,8 @@ def _check(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any,
     checks.same_device(k_cache=k_cache, v_cache=v_cache, k=k, v=v, lengths=lengths, pages=pages, cos=cos, sin=sin)
 
 
-def _run(*arguments: Any) -> torch.Tensor:
-    tensors, interleaved = arguments[:-1], arguments[-1]
-    key = (settings.current(), interleaved, *map(plans.layout_of, tensors))
-    plan = _plans.get(key) or _plans.add(key, _plan(tensors, interleaved))
-    if checks.reads_indices():
-        _check_values(*tensors)
-    return plan(*tensors)
-
-
-def _plan(tensors: tuple[Any, ...], interleaved: bool) -> plans.Plan:
-    _check(*tensors)
+def _plan(*arguments: Any) -> Plan:
+    *tensors, interleaved = arguments
     _, _, k, _, lengths, pages, cos, _ = tensors
     angle, page = k.dtype if cos is None else cos.dtype, torch.int32 if pages is None else pages.dtype
     chosen = kernel(k.dtype, angle, lengths.dtype, page, interleaved or cos is None)
@@ -93,13 +78,16 @@ def _plan(tensors: tuple[Any, ...], interleaved: bool) -> plans.Plan:
 
     def plan(*tensors: torch.Tensor) -> torch.Tensor:
         ends = allocate()
+        torch.autograd.graph.increment_version(tensors[:2])
         launch(**dict(zip(_TENSORS, tensors, strict=True)), ends=ends)
         return ends
 
     return plan
 
 
-def _check_values(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any) -> None:
+def _check_values(
+    k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any, _: bool
+) -> None:
     """Raises where the kernel would drop a token or write NaN."""
     tokens, page_size = k.shape[1], k_cache.shape[1]
     capacity = page_size * (1 if pages is None else pages.shape[1])
@@ -110,11 +98,11 @@ def _check_values(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, page
         checks.values_within("block_table", pages * written, 0, len(k_cache) - 1)
 
 
-_op = torch.library.custom_op(
-    "portakern::cache_append",
-    recording.of_op("cache_append", _run),
-    mutates_args=("k_cache", "v_cache"),
-    schema="(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? pages, Tensor? cos, "
-    "Tensor? sin, bool interleaved) -> Tensor",
+_op = Op(
+    "cache_append(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? pages, "
+    "Tensor? cos, Tensor? sin, bool interleaved) -> Tensor",
+    _plan,
+    lambda *arguments: arguments[4].new_empty(arguments[4].shape),
+    check=_check,
+    check_values=_check_values,
 )
-_op.register_fake(recording.of_op("cache_append", lambda *arguments: arguments[4].new_empty(arguments[4].shape)))

@@ -34,7 +34,10 @@ def tensor(name: str, value: Any, dtypes: Sequence[torch.dtype]) -> None:
 
 def has_arrays(*values: Any) -> bool:
     """Whether an op must go through `arrays.call_with_tensors`. What is neither array nor tensor fails later."""
-    return any(value is not None and arrays.is_array(value) for value in values)
+    for value in values:  # noqa: SIM110, as a generator would take several times as long
+        if value is not None and type(value) is not torch.Tensor and arrays.is_array(value):
+            return True
+    return False
 
 
 def tensors_or_arrays(values: Mapping[str, Any]) -> None:
@@ -46,9 +49,10 @@ def tensors_or_arrays(values: Mapping[str, Any]) -> None:
 def number(name: str, value: Any, least: float, most: float) -> float:
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not (least <= float(value) <= most and -math.inf < float(value) < math.inf):
+    exact = float(value)
+    if not (least <= exact <= most and -math.inf < exact < math.inf):
         raise ValueError(f"{name} must be a finite number from {least} to {most}, got {value}")
-    return float(value)
+    return exact
 
 
 def broadcasts(name: str, value: torch.Tensor, shape: Sequence[int], meaning: str) -> None:
@@ -59,7 +63,7 @@ def broadcasts(name: str, value: torch.Tensor, shape: Sequence[int], meaning: st
 
 
 def constant(name: str, value: torch.Tensor | None, advice: str) -> None:
-    if value is not None and value.requires_grad and torch.is_grad_enabled():
+    if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(f"{name} gets no gradient, but requires one: {advice}")
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch, settings
+from portakern import arrays, dispatch
 from portakern.kernel import Kernel
-from portakern.ops import checks, plans, registry, templates
+from portakern.ops import checks, templates
+from portakern.ops.op import Op, Plan
+from portakern.ops.sizes import ceil_div, power_of_two_from
 from portakern.targets import Target
 
 _LARGEST_CHUNK = 128  # also the rows that one block takes
-
-_plans = plans.Plans()
 
 
 def chunked_inverse(
@@ -32,10 +32,8 @@ def chunked_inverse(
     if checks.has_arrays(a, cu_seqlens):
         return arrays.call_with_tensors(chunked_inverse, **locals())
     _check_options(layout, upper, out_dtype)
-    if registry.is_direct(a) if cu_seqlens is None else registry.is_direct(a, cu_seqlens):
-        return _run(a, cu_seqlens, layout, bool(upper), out_dtype or a.dtype)
-    _check(a, cu_seqlens, layout)
-    return _op(a, cu_seqlens, layout, bool(upper), out_dtype or a.dtype)
+    checks.dense("a", a)
+    return _op.call(a, cu_seqlens, layout, bool(upper), out_dtype or a.dtype)
 
 
 def kernel(target: Target, dtypes: Sequence[torch.dtype], chunk: int, **options: Hashable) -> Kernel:
@@ -70,7 +68,7 @@ def _check_options(layout: str, upper: bool, out_dtype: Any) -> None:
     checks.dtype("out_dtype", out_dtype, checks.FLOATS)
 
 
-def _check(a: torch.Tensor, offsets: torch.Tensor | None, layout: str) -> None:
+def _check(a: torch.Tensor, offsets: torch.Tensor | None, layout: str, *_: Any) -> None:
     checks.tensor("a", a, checks.FLOATS)
     if layout == "bsnd":
         checks.rank("a", a, ("B", "T", "H", "C"))
@@ -91,16 +89,9 @@ def _check(a: torch.Tensor, offsets: torch.Tensor | None, layout: str) -> None:
     checks.same_device(a=a, cu_seqlens=offsets)
 
 
-def _run(a: torch.Tensor, offsets: torch.Tensor | None, layout: str, upper: bool, dtype: torch.dtype) -> Any:
-    plan = _plan_for([a], offsets, layout, upper, dtype)
-    if offsets is not None and checks.reads_indices():
+def _check_values(a: torch.Tensor, offsets: torch.Tensor | None, *_: Any) -> None:
+    if offsets is not None:
         checks.offsets("cu_seqlens", offsets, a.shape[1])
-    return plan([a], offsets)
-
-
-def _plan_for(inputs: Sequence[torch.Tensor], offsets: torch.Tensor | None, *options: Any) -> plans.Plan:
-    key = (settings.current(), *map(plans.layout_of, inputs), plans.layout_of(offsets), options)
-    return _plans.get(key) or _plans.add(key, _plan(inputs, offsets, *options))
 
 
 def _as_bsnd(a: torch.Tensor, layout: str) -> torch.Tensor:
@@ -112,30 +103,30 @@ def _as_bsnd(a: torch.Tensor, layout: str) -> torch.Tensor:
 
 def _plan(
     inputs: Sequence[torch.Tensor], offsets: torch.Tensor | None, layout: str, upper: bool, dtype: torch.dtype
-) -> plans.Plan:
+) -> Plan:
     """The inputs are A for the inverse, or X and its gradient for the backward pass."""
-    _check(inputs[0], offsets, layout)
     site, shape = dispatch.site_of(inputs[0].device), tuple(inputs[0].shape)
+    allocate = site.allocator(shape, dtype)
     if inputs[0].numel() == 0:
-        return lambda *_: site.empty(shape, dtype=dtype)
+        return lambda *_: allocate()
 
     batch, length, heads, size = shape if layout == "bsnd" else (math.prod(shape[:-2]), shape[-1], 1, shape[-1])
-    slots = batch * plans.ceil_div(length, size) if offsets is None else length // size + len(offsets) + 1
+    slots = batch * ceil_div(length, size) if offsets is None else length // size + len(offsets) + 1
     checks.length("the number of chunks", slots * heads)
     views = [_as_bsnd(tensor, layout) for tensor in inputs]
     copies = any(view.data_ptr() != tensor.data_ptr() for view, tensor in zip(views, inputs, strict=True))
-    padded = max(plans.power_of_two_from(size), 16)
+    padded = max(power_of_two_from(size), 16)
     packing = {} if offsets is None else {"packed": True, "offset": offsets.dtype}
     names = ("a", "x") if len(inputs) == 1 else ("x", "g", "da")
-    named: dict[str, Any] = dict(zip(names, [*views, _as_bsnd(site.empty(shape, dtype=dtype), layout)], strict=True))
+    named: dict[str, Any] = dict(zip(names, [*views, _as_bsnd(allocate(), layout)], strict=True))
     launch = kernel(site.target, [*(view.dtype for view in views), dtype], padded, upper=upper, **packing).prepare(
         **named,
         offsets=offsets,
-        grid=plans.ceil_div(slots * heads * padded, _LARGEST_CHUNK),
+        grid=ceil_div(slots * heads * padded, _LARGEST_CHUNK),
     )
 
-    def plan(inputs: Sequence[torch.Tensor], offsets: torch.Tensor | None) -> torch.Tensor:
-        result = site.empty(shape, dtype=dtype)
+    def plan(*given: Any) -> torch.Tensor:
+        (*inputs, offsets), result = given, allocate()
         tensors = [_as_bsnd(tensor, layout) for tensor in inputs] if copies else inputs
         launch(**dict(zip(names, [*tensors, result], strict=True)), offsets=offsets)
         return result
@@ -153,7 +144,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     saved, offsets = ctx.saved_tensors
     options = (offsets, ctx.layout, ctx.upper, ctx.dtype)
-    return _backward_op(_op(saved, *options) if ctx.recomputes else saved, gradient, *options), None, None, None, None
+    inverse = _op.call(saved, *options) if ctx.recomputes else saved
+    return (_backward_op.call(inverse, gradient, *options), None, None, None, None)
 
 
 def _fake(first: torch.Tensor, *others: Any) -> torch.Tensor:
@@ -161,9 +153,18 @@ def _fake(first: torch.Tensor, *others: Any) -> torch.Tensor:
 
 
 _OPTIONS = "Tensor? cu_seqlens, str layout, bool upper, ScalarType dtype"
-_op = registry.register(f"chunked_inverse(Tensor a, {_OPTIONS}) -> Tensor", _run, _fake, _save, _differentiate)
-_backward_op = registry.register(
-    f"chunked_inverse_backward(Tensor x, Tensor gradient, {_OPTIONS}) -> Tensor",
-    lambda x, gradient, offsets, *options: _plan_for([x, gradient], offsets, *options)([x, gradient], offsets),
+_op = Op(
+    f"chunked_inverse(Tensor a, {_OPTIONS}) -> Tensor",
+    lambda a, *rest: _plan([a], *rest),
     _fake,
+    check=_check,
+    check_values=_check_values,
+    save=_save,
+    differentiate=_differentiate,
+)
+_backward_op = Op(
+    f"chunked_inverse_backward(Tensor x, Tensor gradient, {_OPTIONS}) -> Tensor",
+    lambda x, gradient, *rest: _plan([x, gradient], *rest),
+    _fake,
+    check=lambda x, gradient, *rest: _check(x, *rest),
 )

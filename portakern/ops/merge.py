@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from portakern import arguments, arrays, dispatch, settings
+from portakern import arguments, arrays, dispatch
 from portakern.launch import Launch
-from portakern.ops import checks, plans, registry, templates
+from portakern.ops import checks, templates
+from portakern.ops.op import Op, Plan
+from portakern.ops.sizes import ceil_div, power_of_two_from
 
 _THREADS = 128
-
-_plans = plans.Plans()
 
 
 def merge_attention(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]:
@@ -33,7 +33,7 @@ def merge_attention(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]
         return arrays.call_with_tensors(merge_attention, outs=list(outs), lses=list(lses))
     _check(outs, lses)
     stacked = [parts if isinstance(parts, torch.Tensor) else torch.stack(list(parts)) for parts in (outs, lses)]
-    return _run(*stacked) if registry.is_direct(*stacked) else _op(*stacked)
+    return _op.call(*stacked)
 
 
 def lse_shape_of(out: torch.Tensor) -> tuple[int, ...]:
@@ -51,11 +51,11 @@ def prepare(kernel: templates.Instance, parts: Sequence[Any], whole: Sequence[An
     """Each is an output [B, H, T, D], an lse [B, H, T] and its residual or None. `parts` has a dimension before."""
     rows, runs = whole[1].numel(), whole[0].shape[-1] // kernel.config["width"]
     # A few rows are spread over as many threads as they can use; many rows give each thread two runs.
-    lanes = max(plans.power_of_two_from(runs if rows < 2**12 else runs // 2), kernel.config["at_once"])
+    lanes = max(power_of_two_from(runs if rows < 2**12 else runs // 2), kernel.config["at_once"])
     outs, lses, residuals = (None if values is None else values.movedim(0, 3) for values in parts)
     return kernel.prepare(
         outs=outs, lses=lses, residuals=residuals, out=whole[0], lse=whole[1], residual=whole[2],
-        log2_lanes=lanes.bit_length() - 1, grid=plans.ceil_div(rows * lanes, _THREADS),
+        log2_lanes=lanes.bit_length() - 1, grid=ceil_div(rows * lanes, _THREADS),
     )  # fmt: skip
 
 
@@ -75,14 +75,14 @@ def _prepare_backward(
     parts: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]
 ) -> Launch:
     outs, width = parts[0], _width(parts[0], upstream[0], gradients[0])
-    lanes = min(plans.power_of_two_from(outs.shape[-1] // (2 * width)), dispatch.site_of(outs.device).target.wave_size)
+    lanes = min(power_of_two_from(outs.shape[-1] // (2 * width)), dispatch.site_of(outs.device).target.wave_size)
     kernel = templates.kernel(
         "attention/merge_backward", element=outs.dtype, log2_lanes=lanes.bit_length() - 1, width=width
     )
     return kernel.prepare(
         outs=outs.movedim(0, 3), lses=parts[1].movedim(0, 3), out_gradient=upstream[0], lse_gradient=upstream[1],
         outs_gradient=gradients[0].movedim(0, 3), lses_gradient=gradients[1].movedim(0, 3),
-        grid=plans.ceil_div(upstream[1].numel() * lanes, _THREADS),
+        grid=ceil_div(upstream[1].numel() * lanes, _THREADS),
     )  # fmt: skip
 
 
@@ -108,43 +108,36 @@ def _rows(out: torch.Tensor, lse: torch.Tensor, packed: bool) -> list[torch.Tens
     return [(out.unsqueeze(-4) if packed else out).transpose(-2, -3), lse.unsqueeze(-3) if packed else lse]
 
 
-def _run(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The stacked outs and lses; and for the backward pass, the gradients of the merged ones."""
-    key = (settings.current(), *map(plans.layout_of, tensors))
-    return (_plans.get(key) or _plans.add(key, _plan(*tensors)))(*tensors)
-
-
-def _plan(outs: torch.Tensor, lses: torch.Tensor, *gradients: torch.Tensor) -> plans.Plan:
+def _plan(outs: torch.Tensor, lses: torch.Tensor, *gradients: torch.Tensor) -> Plan:
+    """Given the gradients of the merged out and lse, it is the backward pass."""
     _check(outs.unbind(), lses.unbind())
     site, packed, dtype = dispatch.site_of(outs.device), outs.dim() == 4, outs.dtype
     out_shape, lse_shape = (tuple(parts.shape[0 if gradients else 1 :]) for parts in (outs, lses))
 
-    def allocate() -> tuple[torch.Tensor, torch.Tensor]:
-        return site.empty(out_shape, dtype=dtype), site.empty(lse_shape, dtype=torch.float32)
-
-    parts, written = _rows(outs, lses, packed), _rows(*allocate(), packed)
+    new_out, new_lse = site.allocator(out_shape, dtype), site.allocator(lse_shape, torch.float32)
+    parts, written = _rows(outs, lses, packed), _rows(new_out(), new_lse(), packed)
     if gradients:
         launch = _prepare_backward(parts, _rows(gradients[0], gradients[1], packed), written)
     else:
         launch = _prepare_forward(parts, written)
 
     def plan(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        results = allocate()
+        results = new_out(), new_lse()
         launch(*tensors, *results)
         return results
 
     return plan
 
 
-_op = registry.register(
+_op = Op(
     "merge_attention(Tensor outs, Tensor lses) -> (Tensor, Tensor)",
-    _run,
+    _plan,
     lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
-    lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-    lambda ctx, *gradients: _backward_op(*ctx.saved_tensors, *gradients),
+    save=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    differentiate=lambda ctx, *gradients: _backward_op.call(*ctx.saved_tensors, *gradients),
 )
-_backward_op: Any = registry.register(
+_backward_op: Op = Op(
     "merge_attention_backward(Tensor outs, Tensor lses, Tensor out_gradient, Tensor lse_gradient) -> (Tensor, Tensor)",
-    _run,
+    _plan,
     lambda outs, lses, *gradients: (outs.new_empty(outs.shape), lses.new_empty(lses.shape)),
 )

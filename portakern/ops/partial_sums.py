@@ -8,7 +8,8 @@ import torch
 
 from portakern import arguments
 from portakern.dispatch import Site
-from portakern.ops import plans, templates
+from portakern.ops import templates
+from portakern.ops.sizes import ceil_div
 
 _THREADS = 256
 
@@ -22,7 +23,7 @@ def prepare(
     example = allocate().view(rows, cols)
     width = 4 if cols % 4 == 0 and arguments.is_source(parts) and arguments.is_source(example) else 1
     kernel = templates.kernel("reduce/sum_parts", input=parts.dtype, output=dtype, width=width)
-    launch = kernel.prepare(parts=parts, sum=example, grid=plans.ceil_div(rows * cols, _THREADS * width))
+    launch = kernel.prepare(parts=parts, sum=example, grid=ceil_div(rows * cols, _THREADS * width))
 
     def summed(parts: torch.Tensor) -> torch.Tensor:
         launch(parts=parts, sum=(total := allocate()))

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch, settings
+from portakern import arrays, dispatch
 from portakern.arguments import VECTOR_BYTES, is_source
 from portakern.kernel import Kernel
-from portakern.ops import checks, plans, registry, templates
+from portakern.ops import checks, templates
+from portakern.ops.op import Op
+from portakern.ops.sizes import ceil_div, round_up
 
 _MOST_THREADS = 256
-
-_plans = plans.Plans()
 
 
 def rope(x: Any, cos: Any, sin: Any, *, positions: Any = None, interleaved: bool = False) -> Any:
@@ -25,14 +25,11 @@ def rope(x: Any, cos: Any, sin: Any, *, positions: Any = None, interleaved: bool
         positions: [B, T] or [T], by default 0 to T - 1. One outside the tables gives NaN for that token.
         interleaved: pairs feature 2i with 2i + 1, and not i with i + R / 2.
     """
-    if registry.is_direct(x, cos, sin) if positions is None else registry.is_direct(x, cos, sin, positions):
-        return _run(x, cos, sin, positions, bool(interleaved), False)
     if checks.has_arrays(x, cos, sin, positions):
         return arrays.call_with_tensors(rope, **locals())
-    _check(x, cos, sin, positions)
     checks.constant("cos", cos, "detach it")
     checks.constant("sin", sin, "detach it")
-    return _op(x, cos, sin, positions, bool(interleaved), False)
+    return _op.call(x, cos, sin, positions, bool(interleaved), False)
 
 
 def kernel(element: torch.dtype, angle: torch.dtype, position: torch.dtype, interleaved: bool, width: int) -> Kernel:
@@ -41,7 +38,7 @@ def kernel(element: torch.dtype, angle: torch.dtype, position: torch.dtype, inte
     )
 
 
-def _check(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: torch.Tensor | None) -> None:
+def _check(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any, *_: bool) -> None:
     checks.tensor("x", x, checks.FLOATS)
     checks.rank("x", x, ("B", "T", "H", "D"))
     checks.tensor("cos", cos, checks.FLOATS)
@@ -63,31 +60,27 @@ def _check(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: tor
     checks.same_device(x=x, cos=cos, sin=sin, positions=positions)
 
 
-def _run(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any, interleaved: bool, back: bool) -> Any:
-    tensors = (x, cos, sin, positions)
-    key = (settings.current(), interleaved, back, *map(plans.layout_of, tensors))
-    plan = _plans.get(key) or _plans.add(key, _plan(*tensors, interleaved, back))
-    if positions is not None and checks.reads_indices():
+def _check_values(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any, *_: bool) -> None:
+    if positions is not None:
         checks.values_within("positions", positions, 0, len(cos) - 1)
-    return plan(*tensors)
 
 
 def _plan(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any, interleaved: bool, back: bool) -> Any:
-    _check(x, cos, sin, positions)
     site, shape, dtype = dispatch.site_of(x.device), tuple(x.shape), x.dtype
+    allocate = site.allocator(shape, dtype)
     width = VECTOR_BYTES // x.itemsize
     if not all(map(is_source, (x, cos, sin))) or cos.shape[1] % width:
         width = 1
-    runs = shape[2] * plans.ceil_div(shape[3], 2 * width)
-    threads = min(plans.round_up(max(runs, 1), site.target.wave_size), _MOST_THREADS)
+    runs = shape[2] * ceil_div(shape[3], 2 * width)
+    threads = min(round_up(max(runs, 1), site.target.wave_size), _MOST_THREADS)
     position = torch.int32 if positions is None else positions.dtype
     launch = kernel(dtype, cos.dtype, position, interleaved, width).prepare(
         x=x, cos=cos, sin=sin, positions=None if positions is None else positions.expand(shape[:2]),
-        y=site.empty(shape, dtype=dtype), direction=-1.0 if back else 1.0, grid=shape[0] * shape[1], block=threads,
+        y=allocate(), direction=-1.0 if back else 1.0, grid=shape[0] * shape[1], block=threads,
     )  # fmt: skip
 
     def plan(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any) -> torch.Tensor:
-        y = site.empty(shape, dtype=dtype)
+        y = allocate()
         launch(x=x, cos=cos, sin=sin, positions=positions, y=y)
         return y
 
@@ -100,13 +93,15 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 
 def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-    return _op(gradient, *ctx.saved_tensors, ctx.interleaved, not ctx.back), None, None, None, None, None
+    return _op.call(gradient, *ctx.saved_tensors, ctx.interleaved, not ctx.back), None, None, None, None, None
 
 
-_op = registry.register(
+_op = Op(
     "rope(Tensor x, Tensor cos, Tensor sin, Tensor? positions, bool interleaved, bool back) -> Tensor",
-    _run,
+    _plan,
     lambda x, *_: x.new_empty(x.shape),
-    _save,
-    _differentiate,
+    check=_check,
+    check_values=_check_values,
+    save=_save,
+    differentiate=_differentiate,
 )

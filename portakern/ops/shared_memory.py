@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from portakern.kernel import C_TYPES
-from portakern.ops.plans import round_up
+from portakern.ops.sizes import round_up
 from portakern.targets import KIB, Target
 
 _Tiling = TypeVar("_Tiling")

@@ -8,7 +8,6 @@ import torch
 from torch.nn.functional import pad
 
 from portakern import arrays
-from portakern.ops.int8.linear import mode_for
 from portakern.ops.int8.weight import Int8Weight
 
 
@@ -66,10 +65,13 @@ def int8_linear(
     x: Any, weight: Int8Weight, bias: Any = None, *, activations: str | None = None, block: int = 128
 ) -> Any:
     """Activations are always rounded in fp32, as the kernel rounds them; the rest is in x's dtype."""
-    mode = mode_for(weight.rotated, activations)
-    own_block = block if mode == "block" else None
-    values, scales = _rounded(x, weight.rotated, own_block, 127 * 128 if mode == "15bit" else 127)
-    straight_through = _prepared(x - x.detach(), weight.rotated)
-    left = _scaled(values.double(), scales.double(), own_block).to(x.dtype) + straight_through
+    mode = activations or ("row" if weight.rotated else "block")
+    if mode == "float":
+        left = _prepared(x.double(), weight.rotated).to(x.dtype)
+    else:
+        own_block, largest = {"row": (None, 127), "block": (block, 127), "15bit": (None, 127 * 128)}[mode]
+        values, scales = _rounded(x, weight.rotated, own_block, largest)
+        straight_through = _prepared(x - x.detach(), weight.rotated)
+        left = _scaled(values.double(), scales.double(), own_block).to(x.dtype) + straight_through
     right = _scaled(weight.values.double(), weight.scales.double(), weight.block).to(x.dtype)
     return torch.nn.functional.linear(left, right, None if bias is None else bias.to(x.dtype))

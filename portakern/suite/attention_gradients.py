@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from portakern import reference
+from portakern import reference, torch_internals
 from portakern.ops.attention import attention
 from portakern.suite.accuracy import Mismatch, error_share, require_equal
 from portakern.suite.attention_inputs import BF16, FP16, FP32, dense, problem
@@ -20,11 +20,11 @@ from portakern.suite.case import Cases, Scale, Trial
 @contextlib.contextmanager
 def deterministic(enabled: bool = True) -> Iterator[None]:
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(enabled, warn_only=True)  # the public switch imports the whole compiler
+    torch_internals.set_deterministic(enabled, warn_only=True)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+        torch_internals.set_deterministic(before[0], warn_only=before[1])
 
 
 def gradients(trial: Trial, repeatable: bool = False, return_lse: bool = False, **description: Any) -> Any:

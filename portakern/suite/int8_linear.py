@@ -68,17 +68,25 @@ def outlier_channel(trial: Trial, most: float, **options: Any) -> None:
 
 
 def largest_planes(trial: Trial) -> None:
-    ones = trial.tensor(torch.ones(2, 4096), BF16)
-    require_equal(int8_linear(ones, quantize(ones), activations="15bit"), trial.tensor([[4096] * 2] * 2, BF16))
+    for M in (2, 9):
+        ones = trial.tensor(torch.ones(M, 4096), BF16)
+        require_equal(int8_linear(ones, quantize(ones), activations="15bit"), trial.tensor([[4096] * M] * M, BF16))
 
 
-def near_the_top_of_fp16(trial: Trial, **options: Any) -> None:
-    x = trial.tensor(torch.full((3, 256), 60000.0), FP16)
+def alone_as_in_a_batch(trial: Trial, K: int) -> None:
+    """Few rows have a kernel of their own. By default its sums are exact too, so a token's bits do not change."""
+    x, bias = trial.normal(40, K, dtype=BF16), trial.normal(37, dtype=BF16)
+    weight = quantize(trial.normal(37, K, dtype=BF16), rotate=True)
+    require_equal(int8_linear(x[5:6], weight, bias), int8_linear(x, weight, bias)[5:6])
+
+
+def near_the_top_of_fp16(trial: Trial, M: int = 3, **options: Any) -> None:
+    x = trial.tensor(torch.full((M, 256), 60000.0), FP16)
     trial.within(_relative_error(x, trial.normal(20, 256, dtype=FP16, scale=1e-4) + 1e-3, **options) / 0.015)
 
 
-def zeros_and_nan(trial: Trial, rotate: bool = False, **options: Any) -> None:
-    x, w = trial.normal(70, 256, dtype=BF16), trial.normal(74, 256, dtype=BF16)
+def zeros_and_nan(trial: Trial, M: int = 70, rotate: bool = False, **options: Any) -> None:
+    x, w = trial.normal(M, 256, dtype=BF16), trial.normal(74, 256, dtype=BF16)
     x[1], x[2, :128], w[3] = 0, 0, 0
     weight = quantize(w, rotate=rotate)
     expected = int8_linear(x, weight, **options)
@@ -89,9 +97,11 @@ def zeros_and_nan(trial: Trial, rotate: bool = False, **options: Any) -> None:
 
 
 def empty_layers(trial: Trial) -> None:
-    for M, N, K in ((0, 74, 200), (70, 0, 200), (70, 74, 0)):
+    for M, N, K in ((0, 74, 200), (70, 0, 200), (70, 74, 0), (1, 0, 200), (1, 74, 0)):
         weight = quantize(trial.normal(N, K, dtype=FP32))
-        trial.compare(int8_linear, trial.normal(M, K, dtype=BF16), weight, trial.normal(N, dtype=BF16))
+        for mode in (None, "float"):
+            x, bias = trial.normal(M, K, dtype=BF16), trial.normal(N, dtype=BF16)
+            trial.compare(int8_linear, x, weight, bias, activations=mode)
 
 
 CASES = Cases("int8")
@@ -105,7 +115,19 @@ CASES.add(rotating, K=1100)
 CASES.add(linear, gradients=True)
 CASES.add(linear, K=256, rotate=True, gradients=True)
 CASES.add(linear, activations="15bit")
-CASES.add(linear, M=3, N=30, K=2100, block=32, weight_block=32, dtype=FP16)
+CASES.add(linear, M=11, N=30, K=2100, block=32, weight_block=32, dtype=FP16)
+CASES.add(linear, activations="float", rotate=True, K=256, gradients=True)
+CASES.add(linear, Scale.FULL, activations="float", weight_block=32, dtype=FP32)
+CASES.add(linear, Scale.FULL, M=300, activations="float", weight_block=128, dtype=FP16)
+CASES.add(linear, M=1, N=75, K=8320, rotate=True)
+CASES.add(linear, M=3, N=31, K=2100, block=32, weight_block=32, dtype=FP16)
+CASES.add(linear, M=2, N=41, K=2500, activations="float")
+CASES.add(linear, Scale.FULL, M=1, N=5, K=20000, activations="row", dtype=FP32)
+CASES.add(linear, Scale.FULL, M=1, N=70, K=1024, activations="float", rotate=True, weight_block=128)
+CASES.add(linear, Scale.FULL, M=7, N=70, K=4090, activations="15bit", weight_block=128)
+CASES.add(linear, Scale.GPU, M=8, N=14001, K=4096, rotate=True)
+CASES.add(linear, Scale.GPU, M=2500, N=3000, K=1024, activations="float", rotate=True)
+CASES.add(alone_as_in_a_batch, K=256)
 CASES.add(linear, Scale.FULL, dtype=FP32, weight_block=32, gradients=True)
 for _mode, _block in itertools.product(("row", "block", "15bit"), (None, 32, 128)):
     CASES.add(linear, Scale.FULL, M=130, N=200, K=576, activations=_mode, weight_block=_block)
@@ -120,6 +142,9 @@ for _mode, _most in (("row", 0.07), ("block", 0.04), ("15bit", 0.012)):
     CASES.add(linear, Scale.GPU, M=2500, N=3000, K=1024, activations=_mode, gradients=True)
 CASES.add(outlier_channel, rotate=True, most=0.015)
 CASES.add(zeros_and_nan, rotate=True)
+CASES.add(zeros_and_nan, M=6, rotate=True)
 CASES.add(near_the_top_of_fp16, rotate=True)
+CASES.add(near_the_top_of_fp16, Scale.FULL, M=70, rotate=True)
+CASES.add(near_the_top_of_fp16, Scale.FULL, M=70, rotate=True, activations="float")
 CASES.add(largest_planes)
 CASES.add(empty_layers)

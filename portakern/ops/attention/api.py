@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from portakern import arrays
-from portakern.ops import checks, plans, registry
+from portakern.ops import autocast, checks
 from portakern.ops.attention import backward, forward, validation
 from portakern.ops.attention import options as parsing
 from portakern.ops.attention.options import Extras
-from portakern.ops.attention.problem import keeps_residual
+from portakern.ops.attention.problem import allows_tf32, keeps_residual
+from portakern.ops.op import Op, Plan
+from portakern.ops.operands import present
 
 
 def attention(
@@ -58,10 +60,7 @@ def attention(
     Returns:
         [B, Tq, H, Dv]. A query that sees no key gives zeros, and a log-sum-exp of -inf.
     """
-    extras = Extras(mask, sinks, alibi_slopes, None, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table)
-    given = [q, k, v, *plans.present(*extras)]
-    is_direct = registry.is_direct(*given)
-    if not is_direct and checks.has_arrays(*given):
+    if checks.has_arrays(q, k, v, mask, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table):
         return arrays.call_with_tensors(
             attention, q=q, k=k, v=v, causal=causal, scale=scale, window=window, mask=mask, softcap=softcap,
             sinks=sinks, alibi_slopes=alibi_slopes, dropout_p=dropout_p, cu_seqlens_q=cu_seqlens_q,
@@ -71,20 +70,19 @@ def attention(
 
     options = parsing.parse(causal, scale, window, softcap, dropout_p, deterministic)
     if sinks is not None or alibi_slopes is not None:
-        extras = parsing.replaced(
-            extras, sinks=_as_float("sinks", sinks), alibi_slopes=_as_float("alibi_slopes", alibi_slopes)
-        )
+        sinks, alibi_slopes = _as_float("sinks", sinks), _as_float("alibi_slopes", alibi_slopes)
         checks.constant("alibi_slopes", alibi_slopes, "pass the bias as an additive mask to learn it")
-    if not is_direct:
-        q, k, v = registry.autocast(q, k, v)
-        validation.check(q, k, v, extras)
+    seed = None
     if options.dropout_p > 0:
-        extras = parsing.replaced(extras, seed=draw_seed(q.device))
+        checks.dense("q", q)
+        seed = draw_seed(q.device)
 
-    has_no_values = not v.is_nested and v.shape[-1:] == (0,)  # the lse is still defined
+    # The lse is still defined.
+    has_no_values = isinstance(v, torch.Tensor) and not v.is_nested and v.shape[-1:] == (0,)
     if has_no_values:
         v = torch.nn.functional.pad(v, (0, 1))
-    out, lse, _ = forward.run(q, k, v, extras, options) if is_direct else _op(q, k, v, *extras, *options)
+    indices = (cu_seqlens_q, cu_seqlens_k, kv_lens, block_table)
+    out, lse, _ = _op.call(q, k, v, mask, sinks, alibi_slopes, seed, *indices, *options)
     if has_no_values:
         out = out[..., :0]
     return (out, lse) if return_lse else out
@@ -102,37 +100,35 @@ def _as_float(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
     return tensor.float()
 
 
-def _or_empty(like: torch.Tensor, tensors: Any) -> tuple[torch.Tensor, ...]:
-    """A torch op cannot return None."""
-    return tuple(like.new_empty(0, dtype=torch.float32) if tensor is None else tensor for tensor in tensors)
+def _check(q: Any, k: Any, v: Any, *rest: Any) -> None:
+    validation.check(q, k, v, parsing.split(rest)[0])
 
 
-def _run(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> Any:
-    return _or_empty(q, forward.run(q, k, v, *parsing.split(rest)))
+def _check_values(q: Any, k: Any, v: Any, *rest: Any) -> None:
+    extras, options = parsing.split(rest)
+    validation.check_values(q, k, extras, options.left, options.top_left)
 
 
 def _fake(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, *rest: Any) -> Any:
     out_shape, lse_shape = forward.result_shapes(q, v)
     lse = q.new_empty(lse_shape, dtype=torch.float32)
-    return _or_empty(q, (q.new_empty(out_shape), lse, torch.empty_like(lse) if keeps_residual(q, mask) else None))
+    return q.new_empty(out_shape), lse, torch.empty_like(lse) if keeps_residual(q, mask) else None
 
 
-def _run_backward(*arguments: Any) -> Any:
+def _plan_backward(*arguments: Any) -> Plan:
     count = len(backward.Saved._fields)
-    saved, wants_mask = backward.Saved(*arguments[:count]), arguments[count]
-    return _or_empty(saved.q, backward.run(saved, *parsing.split(arguments[count + 1 :]), wants_mask))
+    return backward.plan(backward.Saved(*arguments[:count]), *parsing.split(arguments[count + 1 :]), arguments[count])
 
 
 def _fake_backward(*arguments: Any) -> Any:
     wants_mask, mask, sinks = arguments[len(backward.Saved._fields) :][:3]
-    inputs = (*arguments[:3], mask if wants_mask else None, sinks)
-    return _or_empty(arguments[0], [None if x is None else x.new_empty(x.shape) for x in inputs])
+    return [None if x is None else x.new_empty(x.shape) for x in (*arguments[:3], mask if wants_mask else None, sinks)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
     extras, ctx.options = parsing.split(inputs[3:])
     ctx.save_for_backward(*inputs[:3], *output, *extras)
-    ctx.mark_non_differentiable(output[2])
+    ctx.mark_non_differentiable(*present(output[2]))
     ctx.set_materialize_grads(False)
 
 
@@ -142,20 +138,26 @@ def _differentiate(ctx: Any, out_gradient: Any, lse_gradient: Any, _: Any) -> tu
     backward.check(q, v, extras)
     out_gradient = torch.zeros_like(out) if out_gradient is None else out_gradient
     saved = (q, k, v, out, lse, residual if keeps_residual(q, extras.mask) else None, out_gradient, lse_gradient)
-    gradients = _backward_op(*saved, wants_mask, *extras, *ctx.options)
+    gradients = _backward_op.call(*saved, wants_mask, *extras, *ctx.options)
     return tuple(gradients[n] if wanted else None for n, wanted in enumerate(ctx.needs_input_grad))
 
 
-_op = registry.register(
+_op = Op(
     f"attention(Tensor q, Tensor k, Tensor v, {parsing.SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    _run,
+    lambda q, k, v, *rest: forward.plan(q, k, v, *parsing.split(rest)),
     _fake,
-    _save,
-    _differentiate,
+    check=_check,
+    check_values=_check_values,
+    switches=lambda q: allows_tf32(q.dtype),
+    ranged=(("k", "v", "mask"), forward.key_range),
+    autocast=lambda q, k, v, *rest: (*autocast.factors(q, k, v), *rest),
+    save=_save,
+    differentiate=_differentiate,
 )
-_backward_op = registry.register(
+_backward_op = Op(
     "attention_backward(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor? residual, Tensor out_gradient, "
     f"Tensor? lse_gradient, bool wants_mask, {parsing.SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _run_backward,
+    _plan_backward,
     _fake_backward,
+    switches=lambda q: (allows_tf32(q.dtype), torch.are_deterministic_algorithms_enabled()),
 )

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portakern import dispatch, settings
+from portakern import dispatch
 from portakern.kernel import Kernel
-from portakern.ops import checks, partial_sums, plans, templates
+from portakern.ops import checks, partial_sums, templates
 from portakern.ops.attention import tiles as tiling
 from portakern.ops.attention import validation
 from portakern.ops.attention.mask_lists import MaskLists
 from portakern.ops.attention.options import Extras, Options
-from portakern.ops.attention.problem import Problem, allows_tf32, by_head, sequence_tensors
+from portakern.ops.attention.problem import Problem, by_head, sequence_tensors
+from portakern.ops.op import Plan
+from portakern.ops.operands import Sources
+from portakern.ops.sizes import ceil_div
 from portakern.targets import Target
-
-_plans = plans.Plans()
 
 
 class Saved(NamedTuple):
@@ -44,20 +45,12 @@ def check(q: torch.Tensor, v: torch.Tensor, extras: Extras) -> None:
         )
 
 
-def run(saved: Saved, extras: Extras, options: Options, wants_mask: bool) -> list[torch.Tensor | None]:
-    """The gradients of q, k, v, the mask and the sinks."""
-    repeatable = options.repeatable or torch.are_deterministic_algorithms_enabled()
-    switches = (options, wants_mask, repeatable, allows_tf32(saved.q.dtype))
-    key = (settings.current(), switches, *map(plans.layout_of, (*saved, *extras)))
-    return (_plans.get(key) or _plans.add(key, _plan(saved, extras, options, wants_mask, repeatable)))(saved, extras)
-
-
 class Kernels:
     def __init__(self, problem: Problem, target: Target, multiprocessors: int, wants_mask: bool = False) -> None:
         self._problem, self._target, self._wants_mask = problem, target, wants_mask
         self.tiles = tiling.backward_tiles(target, problem)
         # A job takes a whole group of heads, unless that leaves too few jobs to fill the device evenly.
-        jobs = problem.sequences * problem.kv_heads * plans.ceil_div(problem.usual_keys, self.tiles.keys)
+        jobs = problem.sequences * problem.kv_heads * ceil_div(problem.usual_keys, self.tiles.keys)
         divisors = (parts for parts in range(1, problem.group) if problem.group % parts == 0)
         self.parts = next((parts for parts in divisors if jobs * parts >= 1.5 * multiprocessors), problem.group)
         self.lists_mask = problem.extras.mask is not None and problem.keys > 0
@@ -96,7 +89,9 @@ class _Buffers(NamedTuple):
     query_sums: torch.Tensor
 
 
-def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repeatable: bool) -> plans.Plan:
+def plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool) -> Plan:
+    """It gives the gradients of q, k, v, the mask and the sinks."""
+    repeatable = options.repeatable or torch.are_deterministic_algorithms_enabled()
     q, k, v = saved[:3]
     validation.check(q, k, v, extras)
     check(q, v, extras)
@@ -117,17 +112,17 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
         # Where the mask is broadcast, blocks add to one element in no fixed order.
         mask_shape = tuple(problem.expanded(extras.mask).shape if repeatable else extras.mask.shape)
 
+    new_dq, new_dk, new_dv = (site.allocator(shape, dtype) for shape in shapes)
+    new_statistics, new_sums = (site.allocator(shape, torch.float32) for shape in (statistics_shape, sums_shape))
+
     def allocate() -> _Buffers:
-        dq, dk, dv = (empty(shape, dtype=dtype) for shape in shapes)
         mask = None if mask_shape is None else empty(mask_shape, dtype=torch.float32).zero_()
         sinks = empty(rows, dtype=torch.float32) if has_sinks else None
-        return _Buffers(
-            dq, dk, dv, mask, sinks, *(empty(s, dtype=torch.float32) for s in (statistics_shape, sums_shape))
-        )
+        return _Buffers(new_dq(), new_dk(), new_dv(), mask, sinks, new_statistics(), new_sums())
 
     buffers = allocate()
-    outputs = plans.Sources(by_head, saved.out, saved.out_gradient)
-    inputs = plans.Sources(by_head, k, v, q)
+    outputs = Sources(by_head, saved.out, saved.out_gradient)
+    inputs = Sources(by_head, k, v, q)
     out, out_gradient = outputs.viewed(saved.out, saved.out_gradient)
     per_query = {name: x if x is None or x.dim() == 3 else x[None] for name, x in _per_query(saved).items()}
     sequences, blocks = problem.sequence_arguments(), rows[0] * rows[1] * slots
@@ -145,7 +140,8 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
 
     sum_keys, sum_values = (_summing(site, gradient, kernels.parts) for gradient in buffers[1:3])
 
-    def plan(saved: Saved, extras: Extras) -> list[torch.Tensor | None]:
+    def run(*tensors: Any) -> list[torch.Tensor | None]:
+        saved, extras = Saved._make(tensors[: len(Saved._fields)]), Extras._make(tensors[len(Saved._fields) :])
         buffers, indices = allocate(), sequence_tensors(extras)
         out, out_gradient = outputs(saved.out, saved.out_gradient)
         prepare(
@@ -164,7 +160,7 @@ def _plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool, repe
         del buffers  # the fp32 sums make room for what follows
         return [dq, sum_keys(dk), sum_values(dv), mask, None if sinks is None else sinks.sum((0, 2))]
 
-    return plan
+    return run
 
 
 def _queries_only_shift(saved: Saved, extras: Extras) -> bool:

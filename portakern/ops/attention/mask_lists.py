@@ -9,8 +9,9 @@ import torch
 
 from portakern.dispatch import Site
 from portakern.kernel import Kernel
-from portakern.ops import plans, templates
+from portakern.ops import templates
 from portakern.ops.attention.problem import Problem
+from portakern.ops.sizes import ceil_div
 
 
 def kernels(dtype: torch.dtype) -> tuple[Kernel, Kernel]:
@@ -25,13 +26,13 @@ class MaskLists:
     ) -> None:
         assert problem.extras.mask is not None
         mask = problem.expanded(problem.extras.mask)
-        tiles = (plans.ceil_div(problem.queries, queries), plans.ceil_div(problem.keys, keys))
+        tiles = (ceil_div(problem.queries, queries), ceil_div(problem.keys, keys))
         whole = (problem.batch, problem.heads // group, *tiles)
         # What the mask repeats is looked at once.
         mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
         group = min(group, mask.shape[1])
         self._empty = site.empty
-        self._states_shape = tuple(map(plans.ceil_div, mask.shape, (1, group, queries, keys)))
+        self._states_shape = tuple(map(ceil_div, mask.shape, (1, group, queries, keys)))
         states = site.empty(self._states_shape, dtype=torch.uint8)
         by_job = states.mT if keeps_keys else states
         kept, passed = tiles[::-1] if keeps_keys else tiles
@@ -44,7 +45,7 @@ class MaskLists:
             mask=mask, states=states, group=group, queries=queries, keys=keys, grid=states.numel()
         )
         self._gather = gather.prepare(
-            states=by_job.expand(-1, -1, -1, passed), lists=lists, rows=rows, grid=plans.ceil_div(rows, 128)
+            states=by_job.expand(-1, -1, -1, passed), lists=lists, rows=rows, grid=ceil_div(rows, 128)
         )
         self._by_job = (*whole[:2], kept, -1)
 

@@ -27,12 +27,8 @@ class Extras(NamedTuple):
 
 
 def by_name(extras: Extras) -> dict[str, Any]:
-    """torch 2.6 cannot trace a named tuple's `_asdict` or `_replace`."""
+    """torch 2.6 cannot trace a named tuple's `_asdict`."""
     return dict(zip(Extras._fields, extras, strict=True))
-
-
-def replaced(extras: Extras, **changes: torch.Tensor | None) -> Extras:
-    return Extras(**{**by_name(extras), **changes})
 
 
 class Options(NamedTuple):

@@ -9,9 +9,9 @@ import torch
 
 from portakern import settings
 from portakern.dispatch import Site
-from portakern.ops import plans
 from portakern.ops.attention import validation
 from portakern.ops.attention.options import UNBOUNDED, Extras, Options
+from portakern.ops.sizes import ceil_div, range_top, round_up
 
 
 def by_head(tensor: torch.Tensor) -> torch.Tensor:
@@ -33,13 +33,17 @@ def _dtype(tensor: torch.Tensor | None, otherwise: torch.dtype = torch.int32) ->
 
 
 class Problem:
-    def __init__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options) -> None:
+    def __init__(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options, varies: bool = False
+    ) -> None:
+        """With `varies`, it stands for every number of keys in this one's range."""
         self.extras, self.options, self.dtype = extras, options, q.dtype
         self.batch, self.heads, self.queries, self.head_size = by_head(q).shape
         self.kv_heads, self.value_size = v.shape[-2:]
         self.group = max(self.heads // max(self.kv_heads, 1), 1)
         self.page_size = 0 if extras.block_table is None else k.shape[1]
         self.keys = validation.key_rows(k, extras) if k.numel() else 0
+        self._most_keys = range_top(self.keys) if varies else self.keys
         if self.heads == 0:
             self.queries = 0
         self.packed = extras.cu_seqlens_q is not None
@@ -52,8 +56,8 @@ class Problem:
 
         # Only the device knows a packed batch's lengths, so tiles are chosen for their mean.
         parts = max(self.sequences, 1) if self.packed else 1
-        self.usual_queries = plans.ceil_div(self.queries, parts)
-        self.usual_keys = self.keys if self.page_size else plans.ceil_div(self.keys, parts)
+        self.usual_queries = ceil_div(self.queries, parts)
+        self.usual_keys = self.keys if self.page_size else ceil_div(self._most_keys, parts)
 
     @property
     def rescores(self) -> bool:
@@ -81,7 +85,7 @@ class Problem:
 
     def slots(self, rows: int, tile_rows: int) -> int:
         """A bound on the tiles in a batch row: see kernels/lib/packed_batch.h."""
-        return rows // tile_rows + self.sequences + 2 if self.packed else plans.ceil_div(rows, tile_rows)
+        return rows // tile_rows + self.sequences + 2 if self.packed else ceil_div(rows, tile_rows)
 
     def section(
         self, site: Site, head_bytes: int, heads: int, jobs_per_head: int, grain: int = 1, least_rounds: int = 2
@@ -90,10 +94,10 @@ class Problem:
         grain *= site.target.chiplets  # a head's jobs then all fall to one of them
         cached = site.device.cache_bytes // 6 // max(head_bytes, 1) * grain
         least_jobs = least_rounds * site.device.multiprocessors if self.is_uneven else 1
-        balanced = plans.round_up(plans.ceil_div(least_jobs, max(jobs_per_head, 1)), grain)
+        balanced = round_up(ceil_div(least_jobs, max(jobs_per_head, 1)), grain)
         total = max(self.batch * heads, 1)
         sections = max(total // max(cached, balanced), 1)
-        return min(plans.round_up(plans.ceil_div(total, sections), grain), total)
+        return min(round_up(ceil_div(total, sections), grain), total)
 
     def sequence_config(self) -> dict[str, Hashable]:
         extras = self.extras
@@ -124,7 +128,7 @@ class Problem:
         }
 
     def sequence_arguments(self) -> dict[str, Any]:
-        widest = max(self.queries, self.keys)
+        widest = max(self.queries, self._most_keys)
         left, right = (widest if side == UNBOUNDED else min(side, widest) for side in self.options[:2])
         sizes = {"queries": self.queries, "keys": self.keys, "left": left, "right": right}
         return {**sequence_tensors(self.extras), **sizes, "top_left": self.options.top_left}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from portakern import arrays
-from portakern.ops import checks, registry
+from portakern.ops import autocast, checks
 from portakern.ops.attention.api import attention
 
 
@@ -55,7 +55,7 @@ def in_torch_layout(
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
         return attend(q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p).transpose(1, 2)
 
-    query, key, value = registry.autocast(query, key, value)  # a cast after broadcasting would copy the repeats
+    query, key, value = autocast.factors(query, key, value)  # a cast after broadcasting would copy the repeats
     rank = max(query.dim(), key.dim(), value.dim())
     q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in (query, key, value))
     heads, kv_heads = _head_counts(q.shape[-3], k.shape[-3], v.shape[-3], enable_gqa)

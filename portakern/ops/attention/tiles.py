@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 
 from portakern import tuning
-from portakern.ops import plans
 from portakern.ops.attention.problem import Problem
 from portakern.ops.shared_memory import first_that_fits, float_rows, that_fit, tile, total_bytes
+from portakern.ops.sizes import ceil_div, power_of_two_from, round_up
 from portakern.targets import Target
 
 FEW_ROWS = 64  # up to here a tile is mostly idle, and the memory sets the pace
@@ -100,9 +100,9 @@ def _forward_tilings(target: Target, problem: Problem, rows: int, multiprocessor
     """The best first."""
     is_float = problem.dtype.itemsize == 4
     widest = 128 if target.bulky_operands or is_float else 256
-    slices = max(plans.ceil_div(problem.value_size, widest), 1)
-    head = plans.round_up(problem.head_size, 32)
-    value = max(plans.round_up(plans.ceil_div(problem.value_size, slices), 32), 32)
+    slices = max(ceil_div(problem.value_size, widest), 1)
+    head = round_up(problem.head_size, 32)
+    value = max(round_up(ceil_div(problem.value_size, slices), 32), 32)
 
     if target.asynchronous_products and not is_float:
         keys = 128 if value <= 128 and not problem.has_costly_scores else 64
@@ -138,7 +138,7 @@ def _forward_tilings(target: Target, problem: Problem, rows: int, multiprocessor
 def _backward_tilings(target: Target, problem: Problem) -> Iterator[BackwardTiles]:
     """The best first."""
     is_float = problem.dtype.itemsize == 4
-    head = max(plans.power_of_two_from(max(problem.head_size, problem.value_size)), 64)
+    head = max(power_of_two_from(max(problem.head_size, problem.value_size)), 64)
     width = min(head, 64 if target.bulky_operands or is_float else 128)
 
     if target.asynchronous_products and not is_float:

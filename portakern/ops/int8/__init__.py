@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from portakern.kernel import Kernel
-from portakern.ops.int8 import product
+from portakern.ops.int8 import few_rows, float_product, product
 from portakern.ops.int8.linear import int8_linear
 from portakern.ops.int8.matmul import int8_matmul
 from portakern.ops.int8.weight import Int8Weight, quantize
@@ -18,6 +18,7 @@ def default_kernels(target: Target) -> dict[str, Kernel]:
     def kernel(output: torch.dtype, rows: int = 8192, **form: int) -> Kernel:
         return product.Choice(target, 128, rows, 8192, 8192, product.Form(**form)).kernel(output)
 
+    one_row = few_rows.Layer(1, 4096, product.Form(), quantizes=True)
     return {
         "int32": kernel(torch.int32),
         "scaled bf16": kernel(torch.bfloat16),
@@ -26,4 +27,6 @@ def default_kernels(target: Target) -> dict[str, Kernel]:
         "blocks of 128": kernel(torch.bfloat16, a_block=128),
         "blocks of 32": kernel(torch.bfloat16, a_block=32, b_block=32),
         "15bit": kernel(torch.bfloat16, high_plane=True),
+        "layer, M=1": few_rows.kernel(target, one_row, torch.bfloat16, torch.bfloat16, rotate=True),
+        "float activations": float_product.kernel(target, torch.bfloat16, torch.bfloat16, transposed=False),
     }

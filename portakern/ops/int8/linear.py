@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch, settings
-from portakern.ops import checks, plans, registry
-from portakern.ops.int8 import gradient, product
+from portakern import arrays, dispatch
+from portakern.ops import autocast, checks
+from portakern.ops.int8 import few_rows, float_product, product
 from portakern.ops.int8.quantizing import Quantizer
 from portakern.ops.int8.weight import Int8Weight, check_block
+from portakern.ops.op import Op, Plan
+from portakern.ops.operands import as_source
+from portakern.ops.sizes import power_of_two_from
 
-MODES = ("row", "block", "15bit")
-
-_plans = plans.Plans()
+MODES = ("row", "block", "15bit", "float")
 
 
 def int8_linear(
@@ -26,7 +27,8 @@ def int8_linear(
     Args:
         x: float [..., K].
         activations: "row" for a scale to each token; "block" for one to each token and `block` elements of K;
-            "15bit" for two int8 planes. By default "row" for a rotated weight, and otherwise "block".
+            "15bit" for two int8 planes; "float" to leave them as they are.
+            By default "row" for a rotated weight, and otherwise "block".
     """
     if checks.has_arrays(x, bias):
         return arrays.call_with_tensors(int8_linear, **locals())
@@ -35,20 +37,17 @@ def int8_linear(
     check_block("block", block)
     mode = mode_for(weight.rotated, activations)
     stored = (weight.values, weight.scales, weight.in_features, weight.block or 0, weight.rotated)
-    if registry.is_direct(*plans.present(bias), x, weight.values):
-        return _run(x, bias, *stored, mode, block)
-    _check(x, weight, bias)
-    (x,) = registry.autocast(x)
-    return _op(x, bias, *stored, mode, block)
+    return op.call(x, bias, *stored, mode, block)
 
 
 def mode_for(rotated: bool, activations: str | None) -> str:
     if activations is not None and activations not in MODES:
-        raise ValueError(f"activations must be 'row', 'block', '15bit' or None, got {activations!r}")
+        raise ValueError(f"activations must be 'row', 'block', '15bit', 'float' or None, got {activations!r}")
     return activations or ("row" if rotated else "block")
 
 
-def _check(x: torch.Tensor, weight: Int8Weight, bias: torch.Tensor | None) -> None:
+def _check(x: Any, bias: Any, values: Any, scales: Any, depth: int, weight_block: int, rotated: bool, *_: Any) -> None:
+    weight = Int8Weight(values, scales, depth, weight_block or None, rotated)
     weight.check()
     checks.tensor("x", x, checks.FLOATS)
     if x.dim() == 0 or x.shape[-1] != weight.in_features:
@@ -61,37 +60,50 @@ def _check(x: torch.Tensor, weight: Int8Weight, bias: torch.Tensor | None) -> No
     checks.same_device(x=x, weight=weight.values, bias=bias)
 
 
-def _run(x: torch.Tensor, bias: Any, values: torch.Tensor, scales: torch.Tensor, *how: Any) -> Any:
-    tensors = (x, bias, values, scales)
-    key = (settings.current(), how, *map(plans.layout_of, tensors))
-    return (_plans.get(key) or _plans.add(key, _plan(*tensors, *how)))(*tensors)
-
-
 def _plan(
     x: torch.Tensor, bias: Any, values: torch.Tensor, scales: torch.Tensor, depth: int, weight_block: int,
     rotated: bool, mode: str, block: int,
-) -> plans.Plan:  # fmt: skip
-    _check(x, Int8Weight(values, scales, depth, weight_block or None, rotated), bias)
+) -> Plan:  # fmt: skip
     form = product.Form(block if mode == "block" else 0, weight_block, mode == "15bit")
-    rows = math.prod(x.shape[:-1])
-    quantizer = Quantizer(x.reshape(rows, depth), form.a_block, rotated, mode == "15bit")
+    site, rows, shape = dispatch.site_of(x.device), math.prod(x.shape[:-1]), (*x.shape[:-1], len(values))
+    matrix, weights = x.reshape(rows, depth), as_source(values)
+    layer = few_rows.Layer(power_of_two_from(rows), values.shape[1], form, mode != "float")
+    if rows and few_rows.suits(layer, site.target):
+        plan = few_rows.plan(layer, matrix, bias, weights, scales, rotated, shape)
+        if matrix.data_ptr() == x.data_ptr() and weights is values:  # a launch needs only the addresses
+            return plan
+    elif mode == "float":
+        plan = float_product.plan_layer(matrix, bias, weights, scales, weight_block, rotated, shape)
+    else:
+        plan = _plan_quantized(matrix, bias, weights, scales, form, rotated, shape)
+    copies = weights is not values
+    return lambda x, bias, values, scales: plan(
+        x.reshape(rows, depth), bias, as_source(values) if copies else values, scales
+    )
+
+
+def _plan_quantized(
+    x: torch.Tensor, bias: Any, values: torch.Tensor, scales: torch.Tensor, form: product.Form, rotated: bool,
+    shape: tuple[int, ...],
+) -> Plan:  # fmt: skip
+    quantizer = Quantizer(x, form.a_block, rotated, bool(form.high_plane))
+    copies_scales = not form.b_block and not scales[:, 0].is_contiguous()
 
     def operands(quantized: Any, bias: Any, values: torch.Tensor, scales: torch.Tensor) -> product.Operands:
+        """A launch needs only the addresses, so the vectors of scales are not viewed as such."""
         low, high, own_scales = quantized
         return product.Operands(
-            low, plans.as_source(values), high,
-            own_scales if form.a_block else None, plans.as_source(scales.T) if weight_block else None,
-            None if form.a_block else own_scales[0], None if weight_block else scales[:, 0].contiguous(),
+            low, values, high, own_scales if form.a_block else None, as_source(scales.T) if form.b_block else None,
+            None if form.a_block else own_scales,
+            None if form.b_block else scales.contiguous() if copies_scales else scales,
             None if bias is None else bias.contiguous(),
         )  # fmt: skip
 
     example = operands(quantizer.allocate(), bias, values, scales)
-    multiply = product.prepare(dispatch.site_of(x.device), example, form, (*x.shape[:-1], len(values)), x.dtype)
-
-    def plan(x: torch.Tensor, *rest: Any) -> torch.Tensor:
-        return multiply(operands(quantizer(x.reshape(rows, depth)), *rest))
-
-    return plan
+    scale_a, scale_b = (None if given is None else given.reshape(-1) for given in (example.scale_a, example.scale_b))
+    example = example._replace(scale_a=scale_a, scale_b=scale_b)
+    multiply = product.prepare(dispatch.site_of(x.device), example, form, shape, x.dtype)
+    return lambda x, *rest: multiply(operands(quantizer(x), *rest))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -101,16 +113,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 def _differentiate(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
     wants_x, wants_bias = ctx.needs_input_grad[:2]
-    to_x = gradient.op(upstream, *ctx.saved_tensors, *ctx.layout) if wants_x else None
+    to_x = float_product.gradient.call(upstream, *ctx.saved_tensors, *ctx.layout) if wants_x else None
     to_bias = upstream[None].flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype) if wants_bias else None
     return to_x, to_bias, *(None,) * 7
 
 
-_op = registry.register(
+op = Op(
     "int8_linear(Tensor x, Tensor? bias, Tensor values, Tensor scales, SymInt depth, int weight_block, bool rotated, "
     "str mode, int block) -> Tensor",
-    _run,
+    _plan,
     lambda x, bias, values, *_: x.new_empty((*x.shape[:-1], values.shape[0])),
-    _save,
-    _differentiate,
+    check=_check,
+    autocast=lambda x, *rest: (*autocast.factors(x), *rest),
+    save=_save,
+    differentiate=_differentiate,
 )

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch, settings
-from portakern.ops import checks, plans, registry
+from portakern import arrays, dispatch
+from portakern.ops import checks
 from portakern.ops.int8 import product
-
-_plans = plans.Plans()
+from portakern.ops.op import Op, Plan
+from portakern.ops.operands import as_source, present
 
 
 def int8_matmul(
@@ -31,10 +31,7 @@ def int8_matmul(
         return arrays.call_with_tensors(int8_matmul, **locals())
     checks.tensor("a", a, (torch.int8,))
     scale_a, scale_b = _scale_tensor(scale_a, a), _scale_tensor(scale_b, a)
-    if registry.is_direct(a, b, *plans.present(scale_a, scale_b, bias)):
-        return _run(a, b, scale_a, scale_b, bias, out_dtype)
-    _check(a, b, scale_a, scale_b, bias, out_dtype)
-    return _op(a, b, scale_a, scale_b, bias, out_dtype)
+    return _op.call(a, b, scale_a, scale_b, bias, out_dtype)
 
 
 def _scale_tensor(scale: Any, a: torch.Tensor) -> Any:
@@ -76,24 +73,17 @@ def _check(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: A
     checks.dtype("out_dtype", out_dtype, (torch.int32, *checks.FLOATS) if is_exact else checks.FLOATS)
 
 
-def _run(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> Any:
-    tensors = (a, b, scale_a, scale_b, bias)
-    key = (settings.current(), out_dtype, *map(plans.layout_of, tensors))
-    return (_plans.get(key) or _plans.add(key, _plan(*tensors, out_dtype)))(*tensors)
-
-
 def _operands(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any) -> product.Operands:
     """Usually each is a view of the argument."""
     matrix = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
     scale_a, scale_b = (None if x is None else x.reshape(-1).float().contiguous() for x in (scale_a, scale_b))
     bias = None if bias is None else bias.contiguous()
-    return product.Operands(plans.as_source(matrix), plans.as_source(b), None, None, None, scale_a, scale_b, bias)
+    return product.Operands(as_source(matrix), as_source(b), None, None, None, scale_a, scale_b, bias)
 
 
-def _plan(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> plans.Plan:
-    _check(a, b, scale_a, scale_b, bias, out_dtype)
+def _plan(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> Plan:
     operands, output = _operands(a, b, scale_a, scale_b, bias), _output_dtype(out_dtype, scale_a, scale_b, bias)
-    pairs = zip(plans.present(a, b, scale_a, scale_b, bias), plans.present(*operands), strict=True)
+    pairs = zip(present(a, b, scale_a, scale_b, bias), present(*operands), strict=True)
     copies = any(given.data_ptr() != operand.data_ptr() for given, operand in pairs)
     multiply = product.prepare(dispatch.site_of(a.device), operands, product.Form(), (*a.shape[:-1], len(b)), output)
     if copies:
@@ -105,8 +95,9 @@ def _fake(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: An
     return a.new_empty((*a.shape[:-1], b.shape[0]), dtype=_output_dtype(out_dtype, scale_a, scale_b, bias))
 
 
-_op = registry.register(
+_op = Op(
     "int8_matmul(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, ScalarType? out_dtype) -> Tensor",
-    _run,
+    _plan,
     _fake,
+    check=_check,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ import torch
 from portakern import tuning
 from portakern.dispatch import Site
 from portakern.kernel import Kernel
-from portakern.ops import partial_sums, plans, templates
+from portakern.ops import partial_sums, templates
 from portakern.ops.shared_memory import (
     NOTHING,
     SharedType,
@@ -24,6 +25,7 @@ from portakern.ops.shared_memory import (
     tile,
     total_bytes,
 )
+from portakern.ops.sizes import ceil_div, round_up
 from portakern.targets import KIB, Target
 
 OVERFLOWING_DEPTH = 2**31 // 128**2
@@ -86,7 +88,7 @@ class Tiles:
         for side, lines, block in (("left", self.rows, form.a_block), ("right", self.cols, form.b_block)):
             parts[side] = tile(torch.int8, lines, self.depth, blockwise=form.block == 32)
             if block:
-                parts[f"{side}_scale"] = float_rows(plans.ceil_div(self.depth, block), lines)
+                parts[f"{side}_scale"] = float_rows(ceil_div(self.depth, block), lines)
         return parts
 
     def stage_bytes(self, form: Form) -> int:
@@ -107,17 +109,16 @@ class Choice:
     """How an [M, K] x [N, K] product is cut into jobs on a target."""
 
     def __init__(self, target: Target, multiprocessors: int, M: int, N: int, K: int, form: Form) -> None:
-        M = plans.round_up(M, 16 if M <= _FEW_ROWS else 64)  # so that a warmed cache has every M's kernel
         # A tile with more rows than exist is slow to load, and only its columns can be few.
         self.swapped = M <= _FEW_ROWS and _has_wide_tiles(target) and not form.high_plane
         if self.swapped:
             M, N, form = N, M, form.swapped()
 
         def jobs(tiles: Tiles) -> int:
-            return plans.ceil_div(M, tiles.rows) * plans.ceil_div(N, tiles.cols)
+            return ceil_div(M, tiles.rows) * ceil_div(N, tiles.cols)
 
         def cost(tiles: Tiles, splits: int) -> float:
-            return _microseconds(tiles, form, plans.ceil_div(jobs(tiles) * splits, multiprocessors), splits, M, N, K)
+            return _microseconds(tiles, form, ceil_div(jobs(tiles) * splits, multiprocessors), splits, M, N, K)
 
         def best_splits(tiles: Tiles) -> int:
             filling = max(min(multiprocessors // max(jobs(tiles), 1), K // _LEAST_DEPTH_OF_SPLIT), 1)
@@ -143,7 +144,7 @@ class Choice:
 
 def _microseconds(tiles: Tiles, form: Form, rounds: int, splits: int, M: int, N: int, K: int) -> float:
     """An estimate that ranks tilings, fitted to Hopper's times for 200 random layers."""
-    steps, area = plans.ceil_div(K, tiles.depth * splits), tiles.rows * tiles.cols
+    steps, area = ceil_div(K, tiles.depth * splits), tiles.rows * tiles.cols
     effort = form.accumulators * (3 if form.block == 32 else 1)  # scaling so short a product takes longer than it does
     lines = tiles.rows + tiles.cols
     misses = 1 + 0.5 * min((M + N) * K / 3e7, 1)  # larger operands fall out of the cache before every tile has them
@@ -204,12 +205,18 @@ def _deepest(shapes: Iterable[Tiles], target: Target, form: Form) -> Iterator[Ti
         )
 
 
+@functools.lru_cache(1024)
+def _choice(site: Site, M: int, N: int, K: int, form: Form) -> Choice:
+    """M is the end of its range, so that new numbers of rows seldom need a new choice, or a new kernel."""
+    return Choice(site.target, site.device.multiprocessors, M, N, K, form)
+
+
 def prepare(
     site: Site, operands: Operands, form: Form, shape: Sequence[int], output: torch.dtype
 ) -> Callable[..., torch.Tensor]:
     """What multiplies operands laid out as these are. The result has that shape."""
     (M, K), N = operands.a.shape, len(operands.b)
-    choice = Choice(site.target, site.device.multiprocessors, M, N, K, form)
+    choice = _choice(site, round_up(M, 16 if M <= _FEW_ROWS else 64), N, K, form)
     parts_shape = (choice.splits, M, N)
     allocate = site.allocator(parts_shape if choice.splits > 1 else tuple(shape), choice.written(output))
     parts, bias = allocate().view(parts_shape), torch.float32 if operands.bias is None else operands.bias.dtype

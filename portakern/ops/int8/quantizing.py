@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 import torch
 
 from portakern import arguments, dispatch
-from portakern.ops import plans, templates
+from portakern.ops import templates
+from portakern.ops.sizes import ceil_div, round_up
 
 BLOCKS = (32, 128)
 ROTATION = 128
 
-_RUN = 16  # of one thread
-_GROUP = ROTATION // _RUN  # of lanes, which exchange values
+RUN = 16  # of one thread
+_GROUP = ROTATION // RUN  # of lanes, which exchange values
 _USUAL_THREADS, _MOST_THREADS, _MOST_RUNS_HELD = 256, 1024, 2
 _NARROW_RUNS = 64  # rows with fewer share a block
 _RESIDENT_THREADS = 1024  # about, on a multiprocessor
 
 
 def padded_depth(depth: int, rotate: bool) -> int:
-    return plans.round_up(depth, ROTATION if rotate else _RUN)
+    return round_up(depth, ROTATION if rotate else RUN)
 
 
 class _Share(NamedTuple):
@@ -33,14 +34,14 @@ class _Share(NamedTuple):
 
 
 def _wide_share(site: dispatch.Site, runs: int, block: int) -> _Share:
-    held = 1 if block else min(plans.ceil_div(runs, _USUAL_THREADS), _MOST_RUNS_HELD)
+    held = 1 if block else min(ceil_div(runs, _USUAL_THREADS), _MOST_RUNS_HELD)
     most = min(_MOST_THREADS, site.device.most_threads)
-    return _Share(1, min(plans.round_up(plans.ceil_div(runs, held), site.target.wave_size), most), held, most)
+    return _Share(1, min(round_up(ceil_div(runs, held), site.target.wave_size), most), held, most)
 
 
 def _narrow_share(site: dispatch.Site, runs: int) -> _Share | None:
     """With a block to each row, starting the blocks would take longer than the work, and waves would be half idle."""
-    threads = plans.round_up(runs, _GROUP)
+    threads = round_up(runs, _GROUP)
     rows = site.target.wave_size // _GROUP * max(4 * _GROUP // threads, 1)  # whole waves, and at least three
     applies = runs < _NARROW_RUNS and rows * threads <= site.device.most_threads
     return _Share(rows, threads, 1, rows * threads) if applies else None
@@ -54,21 +55,21 @@ class Quantizer:
         rows, depth = len(x), padded_depth(x.shape[1], rotate)
         self._new_plane, self._has_high_plane = site.allocator((rows, depth), torch.int8), high_plane
         # A block's scales lie together for all the rows, as the product loads them.
-        scales_shape = (plans.ceil_div(depth, block), plans.round_up(rows, 4)) if block else (1, rows)
+        scales_shape = (ceil_div(depth, block), round_up(rows, 4)) if block else (1, rows)
         self._new_scales = site.allocator(scales_shape, torch.float32)
 
-        runs = max(plans.ceil_div(depth, _RUN), 1)
+        runs = max(ceil_div(depth, RUN), 1)
         share = _narrow_share(site, runs) or _wide_share(site, runs, block)
         kernel = templates.kernel(
             "int8/quantize", element=x.dtype, rotate=rotate, block=block, high_plane=high_plane,
             threads=share.most_threads, row_threads=share.row_threads if share.rows > 1 else 0, held=share.held,
             is_long=block == 0 and share.held * share.row_threads < runs,
-            whole=x.shape[1] % _RUN == 0 and arguments.is_source(x),
+            whole=x.shape[1] % RUN == 0 and arguments.is_source(x),
         )  # fmt: skip
         low, high, scales = self.allocate()
         ahead = site.device.multiprocessors * max(_RESIDENT_THREADS // share.row_threads, 1)
         self._launch = kernel.prepare(
-            x=x, low=low, high=high, scales=scales.T[:rows], ahead=ahead, grid=plans.ceil_div(rows, share.rows),
+            x=x, low=low, high=high, scales=scales.T[:rows], ahead=ahead, grid=ceil_div(rows, share.rows),
             block=share.rows * share.row_threads, leaves_room=True,
         )  # fmt: skip
 
@@ -83,7 +84,7 @@ class Quantizer:
 
 
 class Restorer:
-    """Gives the first `depth` columns of such values with their scales applied, if there are any, and rotated back."""
+    """Gives the first `depth` columns of such values times their scales, or else `factor`, and rotated back."""
 
     def __init__(
         self,
@@ -93,6 +94,7 @@ class Restorer:
         rotate: bool,
         depth: int,
         dtype: torch.dtype,
+        factor: float = 1.0,
     ) -> None:
         self._allocate = dispatch.site_of(values.device).allocator((len(values), depth), dtype)
         kernel = templates.kernel("int8/restore", input=values.dtype, output=dtype, rotate=rotate)
@@ -101,6 +103,7 @@ class Restorer:
             scales=scales,
             out=self._allocate(),
             block_size=block or max(values.shape[1], 1),
+            factor=factor,
             grid=len(values),
         )
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from portakern import arrays
-from portakern.ops import checks, plans, registry
+from portakern.ops import checks
 from portakern.ops.int8 import quantizing
 from portakern.ops.int8.product import OVERFLOWING_DEPTH
+from portakern.ops.op import Op, Plan
+from portakern.ops.sizes import ceil_div
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +44,7 @@ class Int8Weight:
     def dequantize(self) -> torch.Tensor:
         """fp32 [N, K], unrotated."""
         self.check()
-        return _dequantize_op(self.values, self.scales, self.block or 0, self.rotated, self.in_features)
+        return _dequantize_op.call(self.values, self.scales, self.block or 0, self.rotated, self.in_features)
 
     def check(self) -> None:
         """Raises unless the fields fit together."""
@@ -49,7 +52,7 @@ class Int8Weight:
         checks.tensor("weight.values", self.values, (torch.int8,))
         checks.tensor("weight.scales", self.scales, (torch.float32,))
         depth = quantizing.padded_depth(self.in_features, self.rotated)
-        rows, blocks = self.values.shape[0], plans.ceil_div(depth, self.block) if self.block else 1
+        rows, blocks = self.values.shape[0], ceil_div(depth, self.block) if self.block else 1
         for name, tensor, shape in (("values", self.values, [rows, depth]), ("scales", self.scales, [rows, blocks])):
             if list(tensor.shape) != shape:
                 raise ValueError(f"weight.{name} must have shape {shape}, got {list(tensor.shape)}")
@@ -87,30 +90,29 @@ def quantize(w: Any, *, block: int | None = None, rotate: bool = False) -> Int8W
     checks.rank("w", w, ("N", "K"))
     check_block("block", block, optional=True)
     _check_size("w", *w.shape)
-    values, scales = _quantize_op(w.detach(), block or 0, bool(rotate))
+    values, scales = _quantize_op.call(w.detach(), block or 0, bool(rotate))
     return Int8Weight(values, scales, w.shape[1], block, bool(rotate))
 
 
-def _quantize(w: torch.Tensor, block: int, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    values, _, scales = quantizing.Quantizer(w, block, rotate)(w)
-    return values, scales[:, : len(w)].contiguous().T
+def _plan_quantize(w: torch.Tensor, block: int, rotate: bool) -> Plan:
+    quantizer = quantizing.Quantizer(w, block, rotate)
 
+    def plan(w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        values, _, scales = quantizer(w)
+        return values, scales[:, : len(w)].contiguous().T
 
-def _dequantize(values: torch.Tensor, scales: torch.Tensor, block: int, rotated: bool, depth: int) -> torch.Tensor:
-    return quantizing.Restorer(values, scales, block, rotated, depth, torch.float32)(values, scales)
+    return plan
 
 
 def _fake_quantize(w: torch.Tensor, block: int, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
     rows, depth = w.shape[0], quantizing.padded_depth(w.shape[1], rotate)
-    scales = w.new_empty((plans.ceil_div(depth, block) if block else 1, rows), dtype=torch.float32)
+    scales = w.new_empty((ceil_div(depth, block) if block else 1, rows), dtype=torch.float32)
     return w.new_empty((rows, depth), dtype=torch.int8), scales.T
 
 
-_quantize_op = registry.register(
-    "quantize(Tensor w, int block, bool rotate) -> (Tensor, Tensor)", _quantize, _fake_quantize
-)
-_dequantize_op = registry.register(
+_quantize_op = Op("quantize(Tensor w, int block, bool rotate) -> (Tensor, Tensor)", _plan_quantize, _fake_quantize)
+_dequantize_op = Op(
     "dequantize(Tensor values, Tensor scales, int block, bool rotated, SymInt depth) -> Tensor",
-    _dequantize,
+    functools.partial(quantizing.Restorer, dtype=torch.float32),
     lambda values, scales, block, rotated, depth: scales.new_empty((values.shape[0], depth)),
 )

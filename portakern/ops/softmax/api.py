@@ -8,14 +8,12 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch, settings
-from portakern.ops import checks, plans, registry
-from portakern.ops.shortcuts import Shortcuts
+from portakern import arrays, dispatch
+from portakern.ops import autocast, checks
+from portakern.ops.op import Op, Plan
 from portakern.ops.softmax import mask_gradient, sweep
 
 _LARGEST_SCALE = torch.finfo(torch.float32).max
-
-_plans = plans.Plans()
 
 
 def softmax(
@@ -27,33 +25,24 @@ def softmax(
         causal: over the last two dimensions, aligned bottom-right: query i sees keys up to i + Tk - Tq.
         mask: broadcasts to x. A bool one shows where it is True. A float one is added, and hides where it is -inf.
     """
-    if mask is None:
-        if plan := _shortcuts.plan_for(x, (dim, dtype, scale, causal, False)):
-            return plan(x, None)
-    elif registry.is_direct(x, mask):
-        return _run(x, dim, dtype, scale, causal, mask, False)
     if checks.has_arrays(x, mask):
         return arrays.call_with_tensors(softmax, x=x, dim=dim, dtype=dtype, scale=scale, causal=causal, mask=mask)
-    _check(x, dim, dtype, scale, causal, mask)
-    return _op(x, dim, dtype or _autocast_dtype(x), float(scale), bool(causal), mask, False)
+    return _op.call(x, dim, dtype, scale, causal, mask, False)
 
 
 def log_softmax(x: Any, dim: int = -1, dtype: Any = None) -> Any:
     """`torch.log_softmax`: x is cast to `dtype` first, and a row that is all -inf gives NaN."""
-    if plan := _shortcuts.plan_for(x, (dim, dtype, 1.0, False, True)):
-        return plan(x, None)
     if checks.has_arrays(x):
         return arrays.call_with_tensors(log_softmax, x=x, dim=dim, dtype=dtype)
-    _check(x, dim, dtype, 1.0, False, None)
-    return _op(x, dim, dtype or _autocast_dtype(x), 1.0, False, None, True)
+    return _op.call(x, dim, dtype, 1.0, False, None, True)
 
 
-def _autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+def _autocast(x: Any, dim: int, dtype: Any, *rest: Any) -> tuple[Any, ...]:
     """As for torch's own softmax."""
-    return torch.float32 if x.is_cuda and registry.autocast_dtype(x) else None
+    return x, dim, torch.float32 if dtype is None and autocast.dtype_for(x) and x.is_cuda else dtype, *rest
 
 
-def _check(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask: torch.Tensor | None) -> None:
+def _check(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask: Any, log: bool) -> None:
     checks.tensor("x", x, checks.FLOATS)
     checks.dtype("dtype", dtype, checks.FLOATS)
     if not hasattr(dim, "__index__"):
@@ -73,31 +62,7 @@ def _check(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, ma
         checks.same_device(x=x, mask=mask)
 
 
-def _direct_plan(x: Any, options: tuple[Any, ...]) -> plans.Plan | None:
-    """For a call with no mask, if it can skip torch's dispatcher."""
-    dim, dtype, scale, causal, log = options
-    return _plan_for(x, dim, dtype, scale, causal, None, log) if registry.is_direct(x) else None
-
-
-_shortcuts = Shortcuts(_direct_plan)
-
-
-def _run(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask: Any, log: bool) -> Any:
-    return _plan_for(x, dim, dtype, scale, causal, mask, log)(x, mask)
-
-
-def _plan_for(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask: Any, log: bool) -> plans.Plan:
-    try:
-        key = (settings.current(), plans.layout_of(x), dim, dtype, scale, causal, plans.layout_of(mask), log)
-        plan = _plans.get(key)
-    except TypeError:  # an option that cannot be hashed
-        _check(x, dim, dtype, scale, causal, mask)
-        raise
-    return plan or _plans.add(key, _plan(x, dim, dtype, scale, causal, mask, log))
-
-
-def _plan(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask: Any, log: bool) -> plans.Plan:
-    _check(x, dim, dtype, scale, causal, mask)
+def _plan(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask: Any, log: bool) -> Plan:
     allocate = dispatch.site_of(x.device).allocator(tuple(x.shape), dtype or x.dtype)
     if x.numel() == 0:
         return lambda x, mask: allocate()
@@ -112,22 +77,17 @@ def _plan(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mas
     return plan
 
 
-def _run_backward(y: torch.Tensor, dy: torch.Tensor, *options: Any) -> Any:
-    key = (settings.current(), plans.layout_of(y), plans.layout_of(dy), options)
-    return (_plans.get(key) or _plans.add(key, _plan_backward(y, dy, *options)))(y, dy)
-
-
 def _plan_backward(
     y: torch.Tensor, dy: torch.Tensor, dim: int, dtype: torch.dtype, scale: float, causal: bool, masked: bool, log: bool
-) -> plans.Plan:
-    empty, shape = dispatch.site_of(y.device).empty, tuple(y.shape)
+) -> Plan:
+    allocate = dispatch.site_of(y.device).allocator(tuple(y.shape), dtype)
     if y.numel() == 0:
-        return lambda y, dy: empty(shape, dtype=dtype)
-    operands = (y, dy, empty(shape, dtype=dtype))
+        return lambda y, dy: allocate()
+    operands = (y, dy, allocate())
     launch = sweep.prepare("backward", operands, dim, {"scale": scale}, {"log": log, "masked": masked}, causal=causal)
 
     def plan(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
-        dx = empty(shape, dtype=dtype)
+        dx = allocate()
         launch(first=y, second=dy, out=dx)
         return dx
 
@@ -144,27 +104,29 @@ def _differentiate(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
     (y,) = ctx.saved_tensors
 
     def gradient(dtype: torch.dtype, scale: float) -> Any:
-        return _backward_op(y, dy, ctx.dim, dtype, scale, ctx.causal, ctx.mask is not None, ctx.log)
+        return _backward_op.call(y, dy, ctx.dim, dtype, scale, ctx.causal, ctx.mask is not None, ctx.log)
 
     dx = gradient(ctx.dtype, ctx.scale) if ctx.needs_input_grad[0] else None
     dmask = None
     if ctx.mask is not None and ctx.needs_input_grad[5]:
         shape, dtype = ctx.mask
         is_whole = math.prod(shape) == y.numel() and y.numel() > 0
-        dmask = gradient(dtype, 1.0).view(shape) if is_whole else mask_gradient.op(y, dy, ctx.dim, shape, dtype)
+        dmask = gradient(dtype, 1.0).view(shape) if is_whole else mask_gradient.op.call(y, dy, ctx.dim, shape, dtype)
     return dx, None, None, None, None, dmask, None
 
 
-_op = registry.register(
+_op = Op(
     "softmax(Tensor x, int dim, ScalarType? dtype, float scale, bool causal, Tensor? mask, bool log) -> Tensor",
-    _run,
+    _plan,
     lambda x, dim, dtype, *_: x.new_empty(x.shape, dtype=dtype),
-    _save,
-    _differentiate,
+    check=_check,
+    autocast=_autocast,
+    save=_save,
+    differentiate=_differentiate,
 )
-_backward_op = registry.register(
+_backward_op = Op(
     "softmax_backward(Tensor y, Tensor dy, int dim, ScalarType dtype, float scale, bool causal, bool masked, bool log)"
     " -> Tensor",
-    _run_backward,
+    _plan_backward,
     lambda y, dy, dim, dtype, *_: y.new_empty(y.shape, dtype=dtype),
 )

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch, settings
-from portakern.ops import checks, plans, registry, templates
+from portakern import arrays, dispatch
+from portakern.ops import checks, templates
+from portakern.ops.op import Op, Plan
+from portakern.ops.sizes import ceil_div
 from portakern.ops.softmax import sweep
 
 _REDUCTIONS = ("mean", "sum", "none")
 _ONE_BLOCK_ADDS, _TERMS_PER_BLOCK = 16384, 4096
-
-_plans = plans.Plans()
 
 
 def cross_entropy(
@@ -29,14 +30,10 @@ def cross_entropy(
     """
     if checks.has_arrays(logits, target):
         return arrays.call_with_tensors(cross_entropy, **locals())
-    options = _parse(ignore_index, reduction, label_smoothing)
-    if registry.is_direct(logits, target):
-        return _run(logits, target, *options)[0]
-    _check(logits, target)
-    return _op(logits, target, *options)[0]
+    return _op.call(logits, target, *_parse(ignore_index, reduction, label_smoothing))[0]
 
 
-def _check(logits: torch.Tensor, target: torch.Tensor) -> None:
+def _check(logits: torch.Tensor, target: torch.Tensor, *_: Any) -> None:
     checks.tensor("logits", logits, checks.FLOATS)
     checks.rank("logits", logits, ("N", "V"))
     checks.tensor("target", target, checks.INDICES)
@@ -59,22 +56,20 @@ def _parse(ignore_index: int, reduction: str, smoothing: float) -> tuple[int, st
     return operator.index(ignore_index), reduction, checks.number("label_smoothing", smoothing, 0, 1)
 
 
-def _run(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reduction: str, smoothing: float) -> Any:
-    options = (ignore_index, reduction, smoothing)
-    key = (settings.current(), plans.layout_of(logits), plans.layout_of(target), options)
-    plan = _plans.get(key) or _plans.add(key, _plan(logits, target, *options))
-    if checks.reads_indices():
-        checks.values_within("target", target.long().masked_fill(target == ignore_index, 0), 0, logits.shape[1] - 1)
-    return plan(logits, target)
+def _check_values(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, *_: Any) -> None:
+    checks.values_within("target", target.long().masked_fill(target == ignore_index, 0), 0, logits.shape[1] - 1)
 
 
-def _plan(logits: torch.Tensor, target: torch.Tensor, ignored: int, reduction: str, smoothing: float) -> plans.Plan:
+def _plan(logits: torch.Tensor, target: torch.Tensor, ignored: int, reduction: str, smoothing: float) -> Plan:
     """The plan gives the loss, the count of the rows in it, and each row's statistics."""
-    _check(logits, target)
     site, rows = dispatch.site_of(logits.device), len(logits)
 
+    @functools.cache
+    def allocator(shape: tuple[int, ...]) -> Callable[[], torch.Tensor]:
+        return site.allocator(shape, torch.float32)
+
     def floats(*shapes: tuple[int, ...]) -> list[torch.Tensor]:
-        return [site.empty(shape, dtype=torch.float32) for shape in shapes]
+        return [allocator(shape)() for shape in shapes]
 
     def adder(size: int, shape: tuple[int, ...]) -> Callable[..., list[torch.Tensor]]:
         tensors: dict[str, Any] = dict(
@@ -91,7 +86,7 @@ def _plan(logits: torch.Tensor, target: torch.Tensor, ignored: int, reduction: s
 
         return add
 
-    blocks = plans.ceil_div(rows, _TERMS_PER_BLOCK)
+    blocks = ceil_div(rows, _TERMS_PER_BLOCK)
     adders = []
     if reduction != "none":
         adders = [adder(rows, ())] if rows <= _ONE_BLOCK_ADDS else [adder(rows, (blocks,)), adder(blocks, ())]
@@ -117,12 +112,6 @@ def _fake(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reducti
     return tuple(logits.new_empty(shape, dtype=torch.float32) for shape in (reduced, reduced, (rows, 2)))
 
 
-def _run_backward(*arguments: Any) -> Any:
-    tensors, options = arguments[:5], arguments[5:]
-    key = (settings.current(), *map(plans.layout_of, tensors), options)
-    return (_plans.get(key) or _plans.add(key, _plan_backward(*arguments)))(*tensors)
-
-
 def _plan_backward(
     logits: torch.Tensor,
     target: torch.Tensor,
@@ -131,17 +120,17 @@ def _plan_backward(
     count: torch.Tensor | None,
     ignored: int,
     smoothing: float,
-) -> plans.Plan:
-    empty, shape, dtype = dispatch.site_of(logits.device).empty, tuple(logits.shape), logits.dtype
+) -> Plan:
+    allocate = dispatch.site_of(logits.device).allocator(tuple(logits.shape), logits.dtype)
     if logits.numel() == 0:
-        return lambda *_: empty(shape, dtype=dtype)
+        return lambda *_: allocate()
     others = {"targets": target, "ignored": ignored, "smoothing": smoothing, "statistics": statistics}
-    others |= {"upstream": upstream.expand(shape[0]), "count": count}
-    operands = (logits, None, empty(shape, dtype=dtype))
+    others |= {"upstream": upstream.expand(len(logits)), "count": count}
+    operands = (logits, None, allocate())
     launch = sweep.prepare("loss_backward", operands, 1, others, {"target": target.dtype}, summarises=False)
 
     def plan(logits: torch.Tensor, target: Any, statistics: Any, upstream: Any, count: Any) -> torch.Tensor:
-        gradient = empty(shape, dtype=dtype)
+        gradient = allocate()
         launch(first=logits, out=gradient, targets=target, statistics=statistics, upstream=upstream, count=count)
         return gradient
 
@@ -160,21 +149,23 @@ def _differentiate(ctx: Any, upstream: torch.Tensor | None, *_: Any) -> tuple[An
     if upstream is None:
         return (None,) * 5
     logits, target, statistics, count = ctx.saved_tensors
-    gradient = _backward_op(logits, target, statistics, upstream, count, ctx.ignore_index, ctx.smoothing)
+    gradient = _backward_op.call(logits, target, statistics, upstream, count, ctx.ignore_index, ctx.smoothing)
     return gradient, None, None, None, None
 
 
-_op = registry.register(
+_op = Op(
     "cross_entropy(Tensor logits, Tensor target, int ignore_index, str reduction, float label_smoothing)"
     " -> (Tensor, Tensor, Tensor)",
-    _run,
+    _plan,
     _fake,
-    _save,
-    _differentiate,
+    check=_check,
+    check_values=_check_values,
+    save=_save,
+    differentiate=_differentiate,
 )
-_backward_op = registry.register(
+_backward_op = Op(
     "cross_entropy_backward(Tensor logits, Tensor target, Tensor statistics, Tensor upstream, Tensor? count,"
     " int ignore_index, float label_smoothing) -> Tensor",
-    _run_backward,
+    _plan_backward,
     lambda logits, *_: logits.new_empty(logits.shape),
 )

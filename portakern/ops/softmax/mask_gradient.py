@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from portakern import dispatch, settings
+from portakern import dispatch
 from portakern.kernel import Kernel
-from portakern.ops import partial_sums, plans, registry, templates
+from portakern.ops import partial_sums, templates
+from portakern.ops.op import Op, Plan
+from portakern.ops.sizes import ceil_div, round_up
 from portakern.ops.softmax import sweep
 
 _THREADS, _THREADS_IN_MULTIPROCESSOR = 256, 2048
@@ -17,21 +19,13 @@ _LEAST_TERMS = 16  # in a part
 _MOST_PARTS = 64  # that are summed in one stage
 _LEAST_RANK = 4  # so that one kernel serves scores of up to four dimensions
 
-_plans = plans.Plans()
-
 
 def kernel(element: torch.dtype, upstream: torch.dtype, output: torch.dtype, rank: int = _LEAST_RANK) -> Kernel:
     return templates.kernel("softmax/mask_gradient", element=element, upstream=upstream, output=output, rank=rank)
 
 
-def _run(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    options = (dim, tuple(shape), dtype)
-    key = (settings.current(), plans.layout_of(y), plans.layout_of(dy), options)
-    return (_plans.get(key) or _plans.add(key, _plan(y, dy, *options)))(y, dy)
-
-
-def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: tuple[int, ...], dtype: torch.dtype) -> plans.Plan:
-    site = dispatch.site_of(y.device)
+def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: Sequence[int], dtype: torch.dtype) -> Plan:
+    site, shape = dispatch.site_of(y.device), tuple(shape)
     if y.numel() == 0:
         return lambda y, dy: site.empty(shape, dtype=dtype).zero_()
 
@@ -41,15 +35,15 @@ def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: tuple[int, ...], d
 
     entries = math.prod(shape)
     terms = y.numel() // entries
-    busy_parts = plans.ceil_div(site.device.multiprocessors * _THREADS_IN_MULTIPROCESSOR, entries)
-    terms_in_part = max(plans.ceil_div(terms, busy_parts), _LEAST_TERMS)
-    groups = _groups(plans.ceil_div(terms, terms_in_part))
-    parts = plans.round_up(plans.ceil_div(terms, terms_in_part), groups)
+    busy_parts = ceil_div(site.device.multiprocessors * _THREADS_IN_MULTIPROCESSOR, entries)
+    terms_in_part = max(ceil_div(terms, busy_parts), _LEAST_TERMS)
+    groups = _groups(ceil_div(terms, terms_in_part))
+    parts = round_up(ceil_div(terms, terms_in_part), groups)
     written = dtype if parts == 1 else torch.float32
     views = [_by_entry(tensor, shape) for tensor in (y, dy, sums.expand(y.shape))]
     gather = kernel(y.dtype, dy.dtype, written, views[0].dim()).prepare(
         y=views[0], dy=views[1], row_sums=views[2], parts=site.empty((parts, entries), dtype=written), terms=terms,
-        terms_in_part=terms_in_part, grid=plans.ceil_div(parts * entries, _THREADS),
+        terms_in_part=terms_in_part, grid=ceil_div(parts * entries, _THREADS),
     )  # fmt: skip
 
     stages = []  # each sums the results of the one before
@@ -85,8 +79,8 @@ def _by_entry(tensor: torch.Tensor, mask_shape: tuple[int, ...]) -> torch.Tensor
     return tensor.permute(*repeated, *(n for n, size in enumerate(sizes) if size != 1), longest)
 
 
-op = registry.register(
+op = Op(
     "softmax_mask_backward(Tensor y, Tensor dy, int dim, SymInt[] shape, ScalarType dtype) -> Tensor",
-    _run,
+    _plan,
     lambda y, dy, dim, shape, dtype: y.new_empty(shape, dtype=dtype),
 )

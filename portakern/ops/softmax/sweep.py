@@ -10,7 +10,9 @@ import torch
 from portakern import dispatch
 from portakern.arguments import VECTOR_BYTES
 from portakern.kernel import Kernel
-from portakern.ops import plans, templates
+from portakern.ops import templates
+from portakern.ops.operands import present
+from portakern.ops.sizes import ceil_div
 from portakern.ops.softmax import sharing
 from portakern.ops.softmax.sharing import Shape, Sharing
 
@@ -41,11 +43,11 @@ def prepare(
     summarises: bool = True,
 ) -> Callable[..., None]:
     """Returns what takes `operands` as first, second and out, which is contiguous, and the tensors among `others`."""
-    site, present = dispatch.site_of(operands[0].device), plans.present(*operands)
-    views, causal_dims = _as_rows([tensor.expand(present[0].shape) for tensor in present], dim, causal)
+    site, given = dispatch.site_of(operands[0].device), present(*operands)
+    views, causal_dims = _as_rows([tensor.expand(given[0].shape) for tensor in given], dim, causal)
     first, writes = views[0], operands[2] is not None
     second, out = views[1] if operands[1] is not None else None, views[-1] if writes else None
-    inputs, leader = plans.present(first, second), views[-1 if writes else 0]
+    inputs, leader = present(first, second), views[-1 if writes else 0]
 
     width = VECTOR_BYTES // max(view.itemsize for view in views)
     size = first.shape[-1]
@@ -80,16 +82,14 @@ def prepare(
             first=first, second=second, out=out, rows=shape.rows, log2_lanes=shared.lanes.bit_length() - 1,
             log2_rows=rows_in_block.bit_length() - 1, parts=shared.parts, kept=shared.kept, **others,
             summaries=summaries,
-            grid=plans.ceil_div(shape.rows, rows_in_block) * shared.parts, block=shared.threads,
+            grid=ceil_div(shape.rows, rows_in_block) * shared.parts, block=shared.threads,
             shared_bytes=shared_bytes,
         )  # fmt: skip
 
     if shared.parts == 1 or shared.clustered or not summarises:
         return launch_of(_BOTH_PASSES, None)
 
-    def new_summaries() -> torch.Tensor:
-        return site.empty((shape.rows, shared.parts, 3), dtype=torch.float32)
-
+    new_summaries = site.allocator((shape.rows, shared.parts, 3), torch.float32)
     launches = [launch_of(which, new_summaries()) for which in (_FIRST_PASS, _SECOND_PASS)]
 
     def launch_twice(**tensors: torch.Tensor) -> None:
