@@ -22,6 +22,7 @@ MODES = {
     "block128": ("block", False, 128),
     "block32": ("block", False, 32),
     "15bit": ("15bit", False, 128),
+    "float": ("float", True, 128),
 }
 _FIRST_READ = 4096  # characters
 

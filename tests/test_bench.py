@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from portakern import bench
-from portakern.bench import gated_delta, measure, models, plot
+from portakern.bench import gated_delta, generation, measure, models, plot
 from portakern.cli import bench as command
 from portakern.cli.common import Op
 
@@ -47,6 +47,8 @@ def test_rows_are_checked_timed_and_drawn(tmp_path):
     ("set_up", "sizes"),
     [
         (bench.attention.merge, (3, 9, 2, 64)),
+        (bench.attention.host_time_with_gradients, ()),
+        (bench.int8.host_time, (128,)),
         (bench.softmax.backward, (8, 301)),
         (bench.softmax.loss, (8, 301)),
         (bench.softmax.along_the_middle, (4, 9, 10)),
@@ -89,11 +91,22 @@ def test_a_model_tells_right_from_wrong_and_its_peers_agree(device, set_up, size
     assert contest.error_share(contest.peers["compiled"]()) <= 1
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_generation_is_checked_and_given_in_tokens_a_second(int8, capsys):
+    pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    contest = generation.contest(CPU, int8, {**sizes, "num_attention_heads": 2}, prompt=12, tokens=3)
+    result = contest.ours()
+    assert contest.error_share(result) <= 1 < contest.error_share(result._replace(last_logits=result.last_logits * 1.2))
+    command.print_results([measure.measure(measure.Row("generation", "shape", lambda _: contest), CPU)])
+    assert capsys.readouterr().out.count("tokens/s") == 2
+
+
 def test_models_are_timed_unless_ops_are_chosen():
     assert command.chosen_rows(None, False) == [row for rows in bench.ROWS.values() for row in rows]
-    assert command.chosen_rows(None, True) == models.ROWS
+    assert command.chosen_rows(None, True) == bench.ROWS["models"]
     assert command.chosen_rows([Op.int8], False) == bench.ROWS["int8"]
-    assert command.chosen_rows([Op.int8], True) == bench.ROWS["int8"] + models.ROWS
+    assert command.chosen_rows([Op.int8], True) == bench.ROWS["int8"] + bench.ROWS["models"]
 
 
 def test_a_row_whose_library_is_missing_is_skipped(monkeypatch, capsys, tmp_path):

@@ -57,10 +57,18 @@ def test_format_1_opens():
     torch.testing.assert_close(dict(layer.state_dict()), stored, atol=0, rtol=0)
 
 
+def test_only_float_activations_need_format_2():
+    layer, other = (pk.nn.Int8Linear.from_linear(nn.Linear(33, 2), activations=mode) for mode in ("float", "row"))
+    assert layer.state_dict()["weight_format"].tolist() == [2, 33, 0, 1, 3, 128]
+    assert other.state_dict()["weight_format"].tolist() == [1, 33, 0, 1, 0, 128]
+    other.load_state_dict(layer.state_dict())
+    assert torch.equal(other(x := torch.randn(33)), layer(x))
+
+
 @pytest.mark.parametrize(
     ("key", "damage", "message"),
     [
-        ("weight_format", lambda x: x + 1, "reads int8 format 1, got 2"),
+        ("weight_format", lambda x: x + 2, "reads int8 formats up to 2, got 3"),
         ("weight_scales", torch.Tensor.half, "weight.scales must have dtype torch.float32"),
         ("weight_values", lambda x: x[:, :16], "weight.values must have shape"),
     ],

@@ -108,7 +108,7 @@ def test_format_1_opens():
     [
         ("weight_scales", None, "q_proj: the checkpoint lacks its weight_scales"),
         ("weight_format", None, "q_proj: the checkpoint lacks its weight_format"),
-        ("weight_format", lambda x: x + 1, "q_proj: this release reads int8 format 1, got 2"),
+        ("weight_format", lambda x: x + 2, "q_proj: this release reads int8 formats up to 2, got 3"),
         ("weight_values", lambda x: x[:8], "q_proj: weight.scales must have shape"),
     ],
 )

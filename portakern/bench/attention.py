@@ -152,6 +152,40 @@ def host_time(device: torch.device) -> Contest:
     return on_the_host(_contest(inputs, causal=True), lambda: scaled_dot_product_attention(q, k, v, is_causal=True))
 
 
+def host_time_with_gradients(device: torch.device) -> Contest:
+    inputs = [x.requires_grad_() for x in _inputs(device, 1, 2, 2, 16, 16, 64)]
+    by_head = [x.detach().transpose(1, 2).requires_grad_() for x in inputs]
+
+    def both_passes(out: torch.Tensor, inputs: list[torch.Tensor]) -> torch.Tensor:
+        torch.autograd.grad(out, inputs, out)
+        return out
+
+    contest = _contest(inputs, causal=True)
+    return on_the_host(
+        dataclasses.replace(contest, ours=lambda: both_passes(contest.ours(), inputs)),
+        lambda: both_passes(scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], is_causal=True), by_head),
+        rounds=11,
+    )
+
+
+def host_time_of_new_lengths(device: torch.device, longest: int = 1536) -> Contest:
+    """As in generation, k and v are copied at each call. No length comes back within a thousand."""
+    q, k, v = inputs = _inputs(device, 1, 32, 8, 1, longest, 128)
+    lengths, by_head = itertools.cycle(range(longest, longest // 3, -1)), [x.transpose(1, 2) for x in inputs]
+
+    def ours() -> torch.Tensor:
+        keys = next(lengths)
+        return attention(q, k[:, :keys].clone(), v[:, :keys].clone())
+
+    def peer() -> torch.Tensor:
+        keys = next(lengths)
+        k, v = by_head[1][:, :, :keys].clone(), by_head[2][:, :, :keys].clone()
+        return scaled_dot_product_attention(by_head[0], k, v, enable_gqa=True)
+
+    contest = on_the_host(dataclasses.replace(_contest(inputs), ours=ours), peer)
+    return dataclasses.replace(contest, timer=sdpa_kernel(SDPBackend.FLASH_ATTENTION)(contest.timer))
+
+
 SHAPES = (
     (16, 12, 12, 1024, 64, True),
     (4, 32, 8, 2048, 128, True),
@@ -191,4 +225,6 @@ ROWS = [
         "attention forward, no async copies, 64 KiB", held_back, config={"async_copy": False, "shared_limit": 65536}
     ),
     Row("host time", "attention B1 H2 T16 D64", host_time),
+    Row("host time", "the same, forward and backward", host_time_with_gradients),
+    Row("host time", "decode, a new length at each call", host_time_of_new_lengths),
 ]

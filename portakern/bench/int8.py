@@ -9,7 +9,8 @@ import torch
 from torch.nn.functional import linear
 
 from portakern import reference
-from portakern.bench.measure import Contest, Row, sample
+from portakern.bench.measure import Contest, Row, on_the_host, sample
+from portakern.nn import Int8Linear
 from portakern.ops.int8 import int8_linear, int8_matmul, quantize
 from portakern.suite.accuracy import error_share, require_equal
 
@@ -43,12 +44,20 @@ def layer(
     return Contest(lambda: int8_linear(x, weight, **options), peers, error, operations=2 * M * N * K)
 
 
+def host_time(device: torch.device, width: int = 4096) -> Contest:
+    stock = torch.nn.Linear(width, width, bias=False, device=device, dtype=torch.bfloat16).requires_grad_(False)
+    ours, x = Int8Linear.from_linear(stock), torch.randn(1, 1, width, dtype=torch.bfloat16, device=device)
+    truth, baseline = (reference.int8_linear(given, ours.int8_weight) for given in (x.double(), x))
+    return on_the_host(Contest(lambda: ours(x), {}, lambda out: error_share(out, truth, baseline)), lambda: stock(x))
+
+
 MODES: dict[str, dict[str, Any]] = {
     "rotated rows": {"rotate": True},
     "rows": {"activations": "row"},
     "blocks of 128": {"activations": "block"},
     "blocks of 32": {"activations": "block", "block": 32},
     "15bit": {"activations": "15bit"},
+    "float": {"rotate": True, "activations": "float"},
     "all in blocks of 32": {"weight_block": 32, "block": 32},
 }
 SHAPES = (
@@ -78,3 +87,4 @@ ROWS += [
     for M, N, K in SHAPES
     if M > 16 or options.get("rotate")
 ]
+ROWS.append(Row("host time", "Int8Linear, one token", host_time))

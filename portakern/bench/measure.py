@@ -30,6 +30,7 @@ class Contest:
     peer_work: dict[str, float] = field(default_factory=dict)  # as a multiple of ours, where it differs
     timer: Callable[[Call, torch.device], float] = timing.microseconds
     rounds: int = 1  # in each of which every side is timed in turn, so that a slow spell falls on all alike
+    unit: str = ""  # what each time is for, if its rate is worth giving
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Result:
     error_share: float | None = None
     peer_microseconds: dict[str, float] = field(default_factory=dict)
     speedups: dict[str, float] = field(default_factory=dict)  # our rate over the peer's
+    peer_rates: dict[str, str] = field(default_factory=dict)
     skipped_peers: dict[str, str] = field(default_factory=dict)
 
 
@@ -86,8 +88,12 @@ def measure(row: Row, device: torch.device) -> Result:
         result.rate = f"{contest.operations / took / 1e6:.0f} Top/s"
     elif contest.moved_bytes:
         result.rate = f"{contest.moved_bytes / took / 1e6:.2f} TB/s"
+    elif contest.unit:
+        result.rate = f"{1e6 / took:.1f} {contest.unit}/s"
     for name, theirs in peer_times.items():
         result.peer_microseconds[name] = statistics.median(theirs)
+        if contest.unit:
+            result.peer_rates[name] = f"{1e6 / result.peer_microseconds[name]:.1f} {contest.unit}/s"
         result.speedups[name] = result.peer_microseconds[name] / contest.peer_work.get(name, 1) / took
     return result
 
@@ -107,9 +113,9 @@ def mean_speedups(results: Iterable[Result]) -> dict[str, dict[str, float]]:
     }
 
 
-def on_the_host(contest: Contest, peer: Call) -> Contest:
+def on_the_host(contest: Contest, peer: Call, rounds: int = 51) -> Contest:
     """The same call, judged beside torch's by how long it holds up the Python thread."""
-    return Contest(contest.ours, {"torch": peer}, contest.error_share, timer=timing.host_microseconds, rounds=51)
+    return Contest(contest.ours, {"torch": peer}, contest.error_share, timer=timing.host_microseconds, rounds=rounds)
 
 
 def copy_of(tensor: torch.Tensor) -> Call:

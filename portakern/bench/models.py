@@ -94,7 +94,7 @@ def prefill(
             raise Mismatch("the result is not finite")
         first = x[:, :_CHECKED_TOKENS]
         truth = run((copy.deepcopy(layer).float() for layer in stock), _sdpa, first.float())
-        return error_share(out[:, :_CHECKED_TOKENS], truth, run(map(_with_twins, ours), _sdpa, first))
+        return error_share(out[:, :_CHECKED_TOKENS], truth, run(map(with_twins, ours), _sdpa, first))
 
     def call(function: Any, *arguments: Any) -> Call:
         return torch.no_grad()(lambda: function(*arguments, x))
@@ -104,7 +104,7 @@ def prefill(
     return Contest(call(compiled, ours, _our_attention), peers, error)
 
 
-def _with_twins(layer: torch.nn.Module) -> torch.nn.Module:
+def with_twins(layer: torch.nn.Module) -> torch.nn.Module:
     twin = copy.deepcopy(layer)
     for part in twin.modules():
         if isinstance(part, Int8Linear):

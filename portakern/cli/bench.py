@@ -17,7 +17,7 @@ PlotOption = Annotated[
     Path | None, typer.Option("--plot", dir_okay=False, help="Also draw to this .png, .svg or .pdf.")
 ]
 ModelsOption = Annotated[
-    bool, typer.Option("--models", help="Only whole models, and any --op: GPT-2's training step and Llama's prefill.")
+    bool, typer.Option("--models", help="Only whole models, and any --op: training, prefill and generation.")
 ]
 SweepOption = Annotated[
     int, typer.Option("--sweep", min=0, help="Time that many seeded random shapes for each op, and list the cliffs.")
@@ -56,9 +56,8 @@ def _figures(row: measure.Result, peers: list[str]) -> list[str]:
         return [f"WRONG: {row.wrong}"]
     if row.skipped:
         return [f"skipped: {row.skipped}"]
-    against = (
-        f"{row.speedups[p]:.2f}x ({row.peer_microseconds[p]:.1f} us)" if p in row.speedups else "skipped" for p in peers
-    )
+    theirs = {peer: f"{time:.1f} us" for peer, time in row.peer_microseconds.items()} | row.peer_rates
+    against = (f"{row.speedups[peer]:.2f}x ({theirs[peer]})" if peer in theirs else "skipped" for peer in peers)
     return [f"{row.microseconds:.1f}", row.rate, *against]
 
 

@@ -9,9 +9,9 @@ import torch
 
 from portakern.ops.int8.weight import Int8Weight, by_block, check_block
 
-VERSION = 1
 FORMAT, VALUES, SCALES = KEYS = ("weight_format", "weight_values", "weight_scales")
-_MODES = ("row", "block", "15bit")  # a mode is stored as its place here
+_MODES = ("row", "block", "15bit", "float")  # a mode is stored as its place here
+_MODES_IN_VERSION = {1: 3, 2: 4}  # a layer is stored in the oldest that has its mode
 
 
 class Format(NamedTuple):
@@ -24,17 +24,20 @@ class Format(NamedTuple):
     block: int
 
     def encode(self) -> torch.Tensor:
-        fields = [self.in_features, self.weight_block or 0, self.rotated, _MODES.index(self.activations), self.block]
-        return torch.tensor([VERSION, *fields], dtype=torch.int32, device="cpu")
+        mode = _MODES.index(self.activations)
+        version = min(version for version, modes in _MODES_IN_VERSION.items() if mode < modes)
+        fields = [version, self.in_features, self.weight_block or 0, self.rotated, mode, self.block]
+        return torch.tensor(fields, dtype=torch.int32, device="cpu")
 
     @classmethod
     def decode(cls, stored: torch.Tensor) -> Format:
         if stored.is_meta or stored.dtype != torch.int32:
             raise ValueError(f"{FORMAT} must hold int32 values, got {stored.dtype} on {stored.device}")
         version, *fields = stored.flatten().tolist() or [None]
-        if version != VERSION:
-            raise ValueError(f"this release reads int8 format {VERSION}, got {version}: upgrade portakern")
-        if len(fields) != 5 or fields[2] not in (0, 1) or fields[3] not in range(len(_MODES)):
+        if version not in _MODES_IN_VERSION:
+            newest = max(_MODES_IN_VERSION)
+            raise ValueError(f"this release reads int8 formats up to {newest}, got {version}: upgrade portakern")
+        if len(fields) != 5 or fields[2] not in (0, 1) or fields[3] not in range(_MODES_IN_VERSION[version]):
             raise ValueError(f"{FORMAT} is damaged: {[version, *fields]}")
         in_features, weight_block, rotated, mode, block = fields
         check_block("the activations' block", block)

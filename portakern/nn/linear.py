@@ -10,7 +10,7 @@ import torch
 
 from portakern.nn import checkpoint, float_layers
 from portakern.nn.weight_view import WeightView, refuse_edit
-from portakern.ops.int8.linear import int8_linear, mode_for
+from portakern.ops.int8.linear import int8_linear, mode_for, op
 from portakern.ops.int8.weight import Int8Weight, by_block, check_block, quantize
 
 _Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -93,10 +93,14 @@ class Int8Linear(torch.nn.Module):
         return self.multiply(x, self.bias)
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        weight = self.int8_weight
-        if weight.values.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+        own: Any = self._buffers  # as attributes, they would take a tenth of the call's time
+        values, scales, rotated = own[checkpoint.VALUES], own[checkpoint.SCALES], own["_like"].shape[1] > 0
+        if not torch.compiler.is_compiling() and values.is_cuda and torch.cuda.is_current_stream_capturing():
             self._captured = True
-        return int8_linear(x, weight, bias, activations=self.activations, block=self.block)
+        if not isinstance(x, torch.Tensor):
+            return int8_linear(x, self.int8_weight, bias, activations=self.activations, block=self.block)
+        form = (self.in_features, self.weight_block or 0, rotated, self.activations, self.block)
+        return op.call(x, bias, values, scales, *form)
 
     @property
     def rotated(self) -> bool:

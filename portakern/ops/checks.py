@@ -99,7 +99,7 @@ def rank(name: str, value: torch.Tensor, dimensions: Sequence[str]) -> None:
 
 def length(what: str, size: int, most: int = LONGEST) -> None:
     """A traced call is checked when it runs: a guard here would fail an export whose lengths have no bound."""
-    if not torch.compiler.is_compiling() and size > most:
+    if not torch.compiler.is_compiling() and isinstance(size, int) and size > most:
         raise ValueError(f"{what} must be at most 2**{most.bit_length() - 1}, got {size}")
 
 

@@ -87,7 +87,7 @@ class Op:
     ) -> None:
         self.name = name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._planner, self._check, self._autocast = planner, check, autocast
+        self._planner, self._fake, self._check, self._autocast = planner, fake, check, autocast
         self._save, self._differentiate = save, differentiate
         self._op = getattr(torch.ops.portakern, name).default
 
@@ -101,7 +101,7 @@ class Op:
         )  # fmt: skip
 
         _library.impl(name, recording.of_op(name, _without_nones(self._run)), "CompositeExplicitAutograd")
-        torch.library.register_fake(self._op, recording.of_op(name, _without_nones(fake)), lib=_library)
+        torch.library.register_fake(self._op, recording.of_op(name, _without_nones(self._checked_fake)), lib=_library)
         if "!" not in schema:  # torch has no gradient for an op that writes to its inputs
             torch.library.register_autograd(self._op, self._backward, setup_context=self._setup, lib=_library)
         # In eager mode, this way to autograd is far quicker than the dispatcher's.
@@ -129,10 +129,16 @@ class Op:
         return self._function.apply(*arguments) if learns and torch.is_grad_enabled() else self._run(*arguments)
 
     def _dispatch(self, arguments: Sequence[Any]) -> Any:
-        if not torch.compiler.is_compiling() and torch_internals.has_dual_tensors():
+        if torch.compiler.is_dynamo_compiling():  # the fake checks them, in a hundredth of the time that tracing would
+            return self._op(*arguments)
+        if torch_internals.has_dual_tensors():
             _refuse_tangents(arguments)
         self._check(*arguments)
         return self._op(*arguments)
+
+    def _checked_fake(self, *arguments: Any) -> Any:
+        self._check(*arguments)
+        return self._fake(*arguments)
 
     def _forward(self, ctx: Any, *arguments: Any) -> Any:
         output = self._run(*arguments)

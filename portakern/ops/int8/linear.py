@@ -34,7 +34,6 @@ def int8_linear(
         return arrays.call_with_tensors(int8_linear, **locals())
     if not isinstance(weight, Int8Weight):
         raise TypeError(f"weight must be a pk.Int8Weight, as pk.quantize gives, got {type(weight).__name__}")
-    check_block("block", block)
     mode = mode_for(weight.rotated, activations)
     stored = (weight.values, weight.scales, weight.in_features, weight.block or 0, weight.rotated)
     return op.call(x, bias, *stored, mode, block)
@@ -46,7 +45,11 @@ def mode_for(rotated: bool, activations: str | None) -> str:
     return activations or ("row" if rotated else "block")
 
 
-def _check(x: Any, bias: Any, values: Any, scales: Any, depth: int, weight_block: int, rotated: bool, *_: Any) -> None:
+def _check(
+    x: Any, bias: Any, values: Any, scales: Any, depth: int, weight_block: int, rotated: bool, mode: str, block: int
+) -> None:
+    check_block("block", block)
+    mode_for(rotated, mode)
     weight = Int8Weight(values, scales, depth, weight_block or None, rotated)
     weight.check()
     checks.tensor("x", x, checks.FLOATS)
