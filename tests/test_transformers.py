@@ -27,6 +27,7 @@ RANDOM = {
     "mistral": {"sliding_window": 4},
     "gpt_oss": {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
     "llama": {},
+    "llama4_text": {"attention_chunk_size": 4, "intermediate_size_mlp": 64, "num_local_experts": 2},
     "recurrent_gemma": {"block_types": ["attention", "recurrent"], "attention_window_size": 4, "lru_width": 64},
 }
 DECODERS = ["gpt2", "smollm2", "gemma2", "mistral", "gpt_oss"]
@@ -159,9 +160,13 @@ def test_a_packed_batch_matches_eager(device, name):
     require_eagers_results(load(name, device)[0], **packed_batch(device, [7, 1, 3], [2, 9]))
 
 
-def flattened(device, **options):
+def causal_mask(tokens, device):
+    return transformers.AttentionMaskInterface()["portakern"](1, tokens, tokens, device=device)
+
+
+def flattened(device, name="mistral", **options):
     """A model, a batch of documents, and the logits that each has alone."""
-    model, _ = load("mistral", device)
+    model, _ = load(name, device)
     documents = [[5, 9, 3, 7, 8, 2, 4], [9], [6, 2, 11]]
     batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": ids} for ids in documents])
     batch = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in batch.items()}
@@ -170,13 +175,23 @@ def flattened(device, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"return_flash_attn_kwargs": True}], ids=["positions", "offsets"])
-def test_flattened_documents_do_not_see_each_other(device, options):
-    """With a cache, which is the default, Transformers does not look for sequences itself."""
-    model, batch, alone = flattened(device, **options)
+@pytest.mark.parametrize("name", ["mistral", "llama4_text"])
+def test_flattened_documents_do_not_see_each_other(device, name, options):
+    """With a cache, which is the default. Llama 4 does not pass its positions on to the attention function."""
+    model, batch, alone = flattened(device, name, **options)
+    require_close(model(**batch).logits, alone)
+
+
+def test_positions_that_only_the_layers_get_are_looked_at_once(device):
+    q, k, v = torch.randn(3, 1, 2, 5, 32, device=device)
+    mask, positions = causal_mask(5, device), torch.tensor([[0, 1, 2, 0, 1]], device=device)
+    attend(q, k, v, mask, position_ids=positions)
     with Watch() as watch:
-        logits = model(**batch).logits
-    require_close(logits, alone)
-    assert watch.waits == (0 if options else 1)
+        out = attend(q, k, v, mask, position_ids=positions)
+    assert watch.waits == 0
+    for part in (slice(0, 3), slice(3, 5)):
+        own = (x[:, :, part].transpose(1, 2) for x in (q, k, v))
+        require_close(out[:, part], pk.reference.attention(*own, causal=True))
 
 
 def test_flattened_documents_compile_whole(device):
@@ -202,8 +217,7 @@ def test_flattened_documents_in_a_captured_graph(gpu):
 )
 def test_positions_that_are_not_packed_sequences(device, positions):
     q, k, v = torch.randn(3, 1, 2, 5, 32, device=device)
-    mask = transformers.AttentionMaskInterface()["portakern"](batch_size=1, q_length=5, kv_length=5, device=device)
-    out = attend(q, k, v, mask, position_ids=torch.tensor(positions, device=device))
+    out = attend(q, k, v, causal_mask(5, device), position_ids=torch.tensor(positions, device=device))
     require_close(out, pk.reference.attention(*(x.transpose(1, 2) for x in (q, k, v)), causal=True))
 
 
@@ -228,6 +242,14 @@ def test_an_unpadded_encoder_sees_both_ways(device, kind):
         model = build._from_config(config, attn_implementation=name).eval().to(device)
         states.append([model(ids, attention_mask=mask)[0] for mask in (None, torch.ones_like(ids))])
     require_close(*map(torch.stack, states))
+
+
+def test_a_mask_that_hides_nothing_is_zeros_to_a_layer_that_computes_with_it():
+    bidirectional = transformers.masking_utils.bidirectional_mask_function
+    mask = transformers.AttentionMaskInterface()["portakern"](2, 3, 4, mask_function=bidirectional)
+    zeros = torch.zeros(2, 1, 3, 4)
+    for use in (lambda m: zeros + m, lambda m: m == 0.0, lambda m: m != 0, lambda m: m[:, 0], lambda m: m.to(int)):
+        assert torch.equal(use(mask), use(zeros))
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -310,8 +332,7 @@ def test_other_patterns_are_built_in_full(device):
 
 @pytest.mark.parametrize("tokens", [4, 9])
 def test_chunked_attention(device, tokens):
-    settings = {"attention_chunk_size": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}
-    model, batch = random_model("llama4_text", **SIZES, **HEADS, **settings).to(device), load("llama", device)[1]
+    model, batch = load("llama4_text", device)
     require_eagers_generation(model, {name: x[:, -tokens:] for name, x in batch.items()})
 
 

@@ -57,7 +57,7 @@ def attend(
         seen = attention_mask
         if (q.shape[1], k.shape[1]) != seen.shape[2:]:
             seen = seen.resized(q.shape[1], k.shape[1])
-        if seen.packing is not None and cu_seq_lens_q is None and _are_token_positions(position_ids, q):
+        if seen.last_packed is not None and cu_seq_lens_q is None and packing.are_token_positions(position_ids, q):
             seen = seen.packed_by(position_ids)
         if seen.used_keys != k.shape[1]:
             k, v = k[:, : seen.used_keys], v[:, : seen.used_keys]
@@ -96,12 +96,6 @@ def _attend_packed(
         return attention(q, k, v, mask=packing.kept_apart(mask, *numbers), **options)
     rows = (x.flatten(0, 1) for x in (q, k, v))
     return attention(*rows, cu_seqlens_q=query_offsets, cu_seqlens_k=key_offsets, **options).unflatten(0, q.shape[:2])
-
-
-def _are_token_positions(positions: Any, q: torch.Tensor) -> bool:
-    """Positions with more axes are places in an image or a video, and restart within a sequence."""
-    is_table = isinstance(positions, torch.Tensor) and positions.dim() == 2
-    return is_table and positions.shape[1] == q.shape[1] and positions.shape[0] in (1, q.shape[0])
 
 
 def _with_mean_values(out: torch.Tensor, blind: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,10 @@ import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from portakern.integrations.transformers import packing, patterns
+from portakern.integrations.transformers import NAME, packing, patterns
 from portakern.integrations.transformers.visibility import Everything, Visibility
+
+packing.look_despite_caches(NAME)  # only `register` imports this module
 
 
 def build(
@@ -31,6 +33,8 @@ def build(
         attention_mask = None
 
     shape, is_static = (batch_size, 1, q_length, kv_length), isinstance(q_offset, torch.Tensor)
+    # A packed batch has no padding mask, and no earlier tokens.
+    last_packed: list[Any] | None = [] if q_length > 1 and q_length == kv_length and attention_mask is None else None
 
     def built_by(builder: Callable[..., Any]) -> Any:
         return builder(
@@ -39,16 +43,11 @@ def build(
             **{**hints, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False},
         )  # fmt: skip
 
-    def maybe_packed() -> packing.Packing | None:
-        """A packed batch has no padding mask, and no earlier tokens."""
-        may_be = q_length > 1 and q_length == kv_length and attention_mask is None
-        return packing.Packing(batch_size) if may_be else None
-
     def in_full() -> Visibility:
         """Wrapped, because a model with attention of its own would add a bool mask to its scores."""
         mask = built_by(masking_utils.sdpa_mask)
         blind = ~mask[:, 0].any(-1) if q_length > 1 and attention_mask is not None else None
-        return Visibility(shape, False, None, kv_length, mask=mask, blind=blind, packing=maybe_packed())
+        return Visibility(shape, False, None, kv_length, mask=mask, blind=blind, last_packed=last_packed)
 
     if hints.get("use_vmap"):  # a pattern of the model's own, which it may go on to compute with
         return built_by(masking_utils.eager_mask)
@@ -56,9 +55,9 @@ def build(
     if pattern is None:
         return in_full()
     if pattern.packed:
-        if q_length != kv_length or attention_mask is not None:
+        if q_length != kv_length or attention_mask is not None or packing.is_captured(device):
             return in_full()
-        offsets = packing.offsets_of(packing.starts_in_pattern(mask_function, batch_size, q_length, device))
+        offsets = packing.offsets_in(mask_function, batch_size, q_length, device)
         return Visibility(shape, pattern.causal, pattern.window, kv_length, offsets=offsets)
     # This is how a model asks for a tensor. Transformers also says it of every step with a static cache.
     may_skip = hints.get("allow_is_causal_skip" if pattern.causal else "allow_is_bidirectional_skip", True)
@@ -78,15 +77,13 @@ def build(
         if q_length == 1:
             return None  # a lone query with no mask sees every key
         like = {"dtype": hints.get("dtype", torch.float32), "device": torch.device(device)}
-        return Everything(shape, False, None, kv_length, packing=maybe_packed(), **like)
+        return Everything(shape, False, None, kv_length, last_packed=last_packed, **like)
     if q_length == 1:
         return Visibility(shape, pattern.causal, pattern.window, used_keys, key_counts, padding)
     blind = None
     if padding is not None:
         blind = _blind_queries(pattern, padding, torch.arange(q_length, device=device) + (q_offset - kv_offset))
-    return Visibility(
-        shape, pattern.causal, pattern.window, used_keys, key_counts, padding, None, blind, maybe_packed()
-    )
+    return Visibility(shape, pattern.causal, pattern.window, used_keys, key_counts, padding, None, blind, last_packed)
 
 
 def _padding(attention_mask: torch.Tensor | None, first: int, count: int) -> torch.Tensor | None:

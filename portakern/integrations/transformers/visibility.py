@@ -27,7 +27,7 @@ class Visibility:
     mask: torch.Tensor | None = None  # bool: [B, 1, 1, used keys] for padding, or whole for a pattern with no name
     offsets: torch.Tensor | None = None  # of packed sequences, in the batch's rows laid end to end
     blind: torch.Tensor | None = None  # bool [B, Tq]: the padding tokens that see no key
-    packing: packing.Packing | None = None  # if a layer's positions may yet show that the batch is packed
+    last_packed: list[Any] | None = None  # what `packed_by` was given and found; None if the batch cannot be packed
 
     ndim = 4  # which tells Transformers that a mask is finished
 
@@ -41,12 +41,27 @@ class Visibility:
         )
 
     def packed_by(self, positions: torch.Tensor) -> Visibility:
-        assert self.packing is not None
-        if packing.is_captured(positions):
-            numbers = self.packing.starts(positions).cumsum(1)
-            return replace(self, mask=packing.kept_apart(self.mask, numbers, numbers))
-        offsets = self.packing.offsets(positions)
-        return self if offsets is None else replace(self, offsets=offsets)
+        """Layers share their positions, so only the first one looks at them."""
+        assert self.last_packed is not None
+        if not self.last_packed or self.last_packed[0] is not positions:
+            self.last_packed[:] = positions, self._packed(packing.numbers_in(positions, self.shape[0]))
+        return self if self.last_packed[1] is None else self.last_packed[1]
+
+    def _packed(self, numbers: torch.Tensor | None) -> Visibility | None:
+        if numbers is None:
+            return None
+        if packing.is_captured(numbers.device):
+            return replace(self, mask=packing.kept_apart(self.mask, numbers, numbers), last_packed=None)
+        return replace(self, offsets=packing.offsets_of(numbers.diff() == 0), last_packed=None)
+
+    def __eq__(self, other: Any) -> Any:
+        """A model may look for the zeros of its mask."""
+        return torch.eq(self, other) if isinstance(other, (int, float)) else NotImplemented  # type: ignore[call-overload]
+
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other) if isinstance(other, (int, float)) else NotImplemented
+
+    __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the mask has no {name!r}: {_NOT_A_TENSOR}")
