@@ -244,6 +244,18 @@ def test_an_unpadded_encoder_sees_both_ways(device, kind):
     require_close(*map(torch.stack, states))
 
 
+def test_cross_attention_with_no_mask_sees_every_key(device):
+    """Mllama's neither asks the mask builder nor says that it is not causal."""
+    settings = {**SIZES, **HEADS, "bos_token_id": 2, "cross_attention_layers": [1]}
+    config = transformers.models.mllama.configuration_mllama.MllamaTextConfig(**settings)
+    model = transformers.MllamaTextModel._from_config(config, attn_implementation="portakern").eval().to(device)
+    torch.nn.init.ones_(model.layers[1].cross_attn_attn_gate)
+    ids, image = torch.randint(2, 64, (2, 5), device=device), torch.randn(2, 7, 64, device=device)
+    states = model(ids, cross_attention_states=image)[0]
+    with eager(model):
+        require_close(states, model(ids, cross_attention_states=image)[0])
+
+
 def test_a_mask_that_hides_nothing_is_zeros_to_a_layer_that_computes_with_it():
     bidirectional = transformers.masking_utils.bidirectional_mask_function
     mask = transformers.AttentionMaskInterface()["portakern"](2, 3, 4, mask_function=bidirectional)

@@ -66,7 +66,10 @@ def attend(
         if cu_seq_lens_q is None:
             offsets = (seen.offsets, seen.offsets)
     elif attention_mask is None:
-        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        if is_causal is None:
+            # A model's layer that does not say, as Mllama's cross-attention, was written for eager attention.
+            is_causal = getattr(module, "is_causal", not hasattr(module, "config"))
+        causal = bool(is_causal)
         window = (sliding_window - 1, sliding_window - 1) if isinstance(sliding_window, int) else sliding_window
         if causal and cu_seq_lens_q is None and q.shape[1] > 1:
             causal = "top_left"  # as in SDPA; more keys than queries are then an empty static cache's free places
