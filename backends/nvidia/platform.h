@@ -87,8 +87,9 @@ PK_DEVICE void launch_next_kernel() {}
 
 PK_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 #if __CUDA_ARCH__ >= 800
-#define PK_HAS_WAVE_MAXIMUM
+#define PK_HAS_INTEGER_REDUCTIONS
 PK_DEVICE uint32 wave_maximum(uint32 value) { return __reduce_max_sync(~0u, value); }
+PK_DEVICE int wave_sum(int value) { return __reduce_add_sync(~0u, value); }
 #endif
 
 #define PK_HAS_BYTE_DOT

@@ -28,16 +28,18 @@ template <class C> struct Quantize {
     // Threads that are left over repeat the last row, bit for bit.
     const int row =
         C::row_threads ? pk::min(pk::block_index() * (threads / sharers) + place, rows - 1) : pk::block_index();
+    const RowShare share{row, int(args.low.size[1]), place, sharers};
 
     // A block loads and then computes, so the memory would be idle half the time if it did not fetch for a later one.
-    const auto fetch_ahead = [&](int col) {
+    const auto fetch_ahead = [&](int first) {
+      const int col = first + share.thread() * pk::FloatRun::size;
       if (C::whole && args.ahead < rows - row && col < args.x.size[1]) pk::prefetch(args.x.at(row + args.ahead) + col);
     };
     const auto put_scale = [&](int block, float scale) { *args.scales.at(row, block) = scale; };
     const auto put = [&](int plane, int col, const auto& bytes) {
       pk::store_vector((plane ? args.high : args.low).at(row) + col, bytes);
     };
-    quantizer.run(args.x, {row, int(args.low.size[1]), place, sharers}, fetch_ahead, put_scale, put);
+    quantizer.run(args.x, share, fetch_ahead, put_scale, put);
   }
 };
 

@@ -21,7 +21,8 @@ template <class C, int Threads, int Group> struct RowQuantizer {
 
   pk::uint32 of_group[Threads / Group];
 
-  // Calls loaded(col) once its run there is on its way, put_scale(block, scale), and put(plane, col, bytes).
+  // Calls loaded(first) once the runs from that column are on their way,
+  // put_scale(block, scale), and put(plane, col, bytes).
   template <class X, class Loaded, class PutScale, class Put>
   PK_DEVICE void run(const X& x, RowShare share, Loaded loaded, PutScale put_scale, Put put) {
     const int step = share.sharers * Run::size, mine = share.thread() * Run::size, end = share.end;
@@ -38,7 +39,7 @@ template <class C, int Threads, int Group> struct RowQuantizer {
       PK_ROLLED for (int first = 0; first < end; first += step) {
         const int col = first + mine;
         const Run given = load(first);
-        loaded(col);
+        loaded(first);
         const Run run = turned(given);
         const float scale = Quantizer::scale_for(pk::wave_reduce(run.absmax(), pk::Max{}, C::block / Run::size));
         if (col < end && col % C::block == 0) put_scale(col / C::block, scale);
@@ -48,7 +49,7 @@ template <class C, int Threads, int Group> struct RowQuantizer {
       Run held[C::held];
       pk::uint32 absmax = 0;
       PK_UNROLL for (int n = 0; n < C::held; ++n) held[n] = load(n * step);
-      PK_UNROLL for (int n = 0; n < C::held; ++n) loaded(n * step + mine);
+      PK_UNROLL for (int n = 0; n < C::held; ++n) loaded(n * step);
       PK_UNROLL for (Run& run : held) absmax = (run = turned(run)).absmax(absmax);
       PK_ROLLED for (int first = C::held * step; C::is_long && first < end; first += step)
         absmax = turned(load(first)).absmax(absmax);

@@ -62,9 +62,11 @@ struct Min {
 // Combines `value` over each aligned group of `lanes` lanes, a power of two. Every lane gets its group's result.
 template <class T, class Op>
 PK_DEVICE T wave_reduce(T value, Op op, int lanes = wave_size, detail::CallSite site = detail::here()) {
-#if defined(PK_HAS_WAVE_MAXIMUM)
+#if defined(PK_HAS_INTEGER_REDUCTIONS)
   if constexpr (is_same<T, uint32> && is_same<Op, Max>)
     if (lanes == wave_size) return detail::wave_maximum(value);
+  if constexpr (is_same<T, int> && is_same<Op, Add>)
+    if (lanes == wave_size) return detail::wave_sum(value);
 #endif
   PK_UNROLL for (int mask = 1; mask < wave_size; mask *= 2) {
     if (mask >= lanes) continue;

@@ -20,8 +20,9 @@ _MOST_SHARED_BYTES = 96 * KIB  # so that the next layer's block can start beside
 _SCRATCH_BYTES = 256
 _THREADS, _RESIDENT = 512, 2  # each block has half the registers, for the same reason
 _VECTORS_AHEAD = 8  # of weights, in each lane
-_MOST_RUNS_HELD = 2
-_EARLY_BYTES = 4096
+_MOST_RUNS_HELD = 4
+_FIRST = False
+_MOST_READS = 2  # of shared memory, for each vector of weights
 
 
 class Layer(NamedTuple):
@@ -31,15 +32,20 @@ class Layer(NamedTuple):
     quantizes: bool
 
     @property
+    def planes(self) -> int:
+        """Bytes for each element of x."""
+        return 1 + self.form.high_plane if self.quantizes else 4
+
+    @property
     def shared_bytes(self) -> int:
-        planes = 1 + self.form.high_plane if self.quantizes else 4
         scales = ceil_div(self.depth, self.form.a_block) if self.form.a_block else 1
-        return self.rows * (planes * self.depth + 4 * scales)
+        return self.rows * (self.planes * self.depth + 4 * scales)
 
 
-def suits(layer: Layer, target: Target) -> bool:
-    fits = layer.shared_bytes <= min(target.shared_limit - _SCRATCH_BYTES, _MOST_SHARED_BYTES)
-    return fits and layer.rows <= _MOST_ROWS and 0 < layer.rows * layer.depth <= _MOST_ELEMENTS
+def suits(layer: Layer, site: dispatch.Site) -> bool:
+    most_rows = min(_MOST_ROWS, site.device.most_threads // site.target.wave_size)
+    fits = layer.shared_bytes <= min(site.target.shared_limit - _SCRATCH_BYTES, _MOST_SHARED_BYTES)
+    return fits and layer.rows <= most_rows and 0 < layer.rows * layer.depth <= _MOST_ELEMENTS
 
 
 def kernel(
@@ -47,15 +53,14 @@ def kernel(
     most_threads: int = _THREADS,
 ) -> templates.Instance:  # fmt: skip
     threads, runs, form = min(_THREADS, most_threads), layer.depth // RUN, layer.form
-    together = min(layer.rows, max(threads // max(power_of_two_from(runs), target.wave_size), 1))
-    needed = ceil_div(runs * together, threads) if layer.quantizes and not form.a_block else 1
-    lines = 1 if layer.rows * (1 if layer.quantizes else 4) <= 2 else 2  # two share each read of shared memory
+    needed = ceil_div(runs * layer.rows, threads) if layer.quantizes and not form.a_block else 1
+    lines = 1 if layer.rows * layer.planes <= _MOST_READS else 2  # two share each read of shared memory
     return templates.kernel(
         "int8/few_rows", element=element, bias=bias, rotate=rotate, whole=whole, quantizes=layer.quantizes,
-        block=form.a_block, weight_block=form.b_block, high_plane=form.high_plane, rows=layer.rows, together=together,
+        block=form.a_block, weight_block=form.b_block, high_plane=form.high_plane, rows=layer.rows, weights_first=_FIRST,
         held=min(needed, _MOST_RUNS_HELD), is_long=needed > _MOST_RUNS_HELD, threads=threads,
         resident=_RESIDENT if layer.rows * needed == 1 and not form.b_block else 1, lines=lines,
-        ahead=_VECTORS_AHEAD // lines,
+        ahead=min(_VECTORS_AHEAD // lines, power_of_two_from(ceil_div(runs, target.wave_size))),
     )  # fmt: skip
 
 
@@ -73,7 +78,7 @@ def plan(
     allocate = site.allocator(shape, x.dtype)
     launch = chosen.prepare(
         x=x, values=values, scales=scales, bias=bias, out=allocate().view(len(x), len(values)), block_lines=block_lines,
-        early=_EARLY_BYTES, grid=ceil_div(len(values), block_lines), shared_bytes=layer.shared_bytes,
+        grid=ceil_div(len(values), block_lines), shared_bytes=layer.shared_bytes,
     )  # fmt: skip
 
     def run(x: torch.Tensor, bias: Any, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

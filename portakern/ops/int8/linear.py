@@ -71,7 +71,7 @@ def _plan(
     site, rows, shape = dispatch.site_of(x.device), math.prod(x.shape[:-1]), (*x.shape[:-1], len(values))
     matrix, weights = x.reshape(rows, depth), as_source(values)
     layer = few_rows.Layer(power_of_two_from(rows), values.shape[1], form, mode != "float")
-    if rows and few_rows.suits(layer, site.target):
+    if rows and few_rows.suits(layer, site):
         plan = few_rows.plan(layer, matrix, bias, weights, scales, rotated, shape)
         if matrix.data_ptr() == x.data_ptr() and weights is values:  # a launch needs only the addresses
             return plan
