@@ -7,10 +7,10 @@ from portakern.kernel import Kernel
 from portakern.nn.conversion import quantize_model
 from portakern.nn.gguf_files import from_gguf, read_gguf
 from portakern.ops.attention import attention, scaled_dot_product_attention
+from portakern.ops.attention.merge import merge_attention
+from portakern.ops.attention.rope import rope
 from portakern.ops.int8 import Int8Weight, int8_linear, int8_matmul, quantize
 from portakern.ops.inverse import chunked_inverse
-from portakern.ops.merge import merge_attention
-from portakern.ops.rope import rope
 from portakern.ops.softmax import cross_entropy, log_softmax, softmax
 from portakern.settings import config
 

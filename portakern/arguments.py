@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from portakern.drivers.base import Extent, MapLayout
+from portakern.drivers.base import Extent
 from portakern.manifest import Kind, Manifest, Parameter
 
 VECTOR_BYTES = 16
@@ -27,8 +27,8 @@ class Packed:
 
     data: bytearray
     extents: list[Extent] = field(default_factory=list)  # one for each tensor
-    maps: list[tuple[int, int, MapLayout]] = field(default_factory=list)  # byte offset, its address word, layout
     given: list[str] = field(default_factory=list)  # their names
+    mapped: dict[int, Parameter] = field(default_factory=dict)  # those that have tensor maps, by their places
     absent: list[str] = field(default_factory=list)  # the names of the tensors that were None
     counter_word: int | None = None
     jobs: int | None = None
@@ -84,14 +84,7 @@ def write_layout(data: Any, parameter: Parameter, itemsize: int, shape: Sequence
     at, strides = parameter.offset + _ADDRESS_AT[parameter.kind], _strides(shape, steps)
     if parameter.kind != Kind.POINTER:
         struct.pack_into(f"<{2 * parameter.rank}q", data, at + 8, *shape, *strides)
-    return Extent(at // 8, itemsize, tuple(shape), strides, parameter.writable)
-
-
-def map_layout(parameter: Parameter, extent: Extent) -> MapLayout:
-    """A broadcast dimension becomes one of size one, whose stride is never used but must be valid."""
-    sizes = [size if stride else 1 for size, stride in zip(extent.shape, extent.strides, strict=True)]
-    byte_strides = [stride * extent.element_bytes or VECTOR_BYTES for stride in extent.strides]
-    return MapLayout(extent.element_bytes, sizes[::-1], byte_strides[::-1], parameter.box[1], parameter.box[0])
+    return Extent(at // 8, itemsize, shape, strides, parameter.writable)
 
 
 def _strides(shape: Sequence[int], steps: Sequence[int]) -> list[int]:
@@ -135,4 +128,4 @@ def _pack_tensor(packed: Packed, parameter: Parameter, tensor: Any) -> None:
     packed.extents.append(extent)
     packed.given.append(parameter.name)
     if parameter.kind == Kind.MAPPED_SOURCE and 0 not in shape:
-        packed.maps.append((parameter.offset, extent.word, map_layout(parameter, extent)))
+        packed.mapped[len(packed.given) - 1] = parameter

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,11 +20,8 @@ class Site:
 
     device: Device
     target: targets.Target
-    allocator: Callable[[tuple[int, ...], torch.dtype], Callable[[], torch.Tensor]]  # `empty`, prepared
-
-    def empty(self, shape: Sequence[int], *, dtype: torch.dtype) -> torch.Tensor:
-        """torch.empty there."""
-        return self.allocator(tuple(shape), dtype)()
+    allocator: Callable[[tuple[int, ...], torch.dtype], Callable[[], torch.Tensor]]  # torch.empty there, prepared
+    shares_scratch: bool = False  # whether small tensors may lie in one allocation; not where each gets guards
 
 
 def site_of(where: torch.device) -> Site:
@@ -67,4 +64,5 @@ def _site(where: torch.device, scope: settings.Scope) -> Site:
     def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         return functools.partial(chosen.allocate, shape, dtype=dtype, device=where)
 
-    return Site(device, target, device.allocator if chosen.allocate is torch.empty else allocator)
+    is_usual = chosen.allocate is torch.empty
+    return Site(device, target, device.allocator if is_usual else allocator, shares_scratch=is_usual)

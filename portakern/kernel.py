@@ -96,15 +96,22 @@ class Kernel:
         block: int | Sequence[int] | None = None,
         shared_bytes: int = 0,
         leaves_room: bool = False,
-        varying: Sequence[str] = (),
         **named: Any,
     ) -> Launch:
         """Does all of a call but the launch, which can then be repeated cheaply on other tensors of these shapes.
 
         With `leaves_room`, this kernel gives up its first-level cache from now on, so that a kernel that needs
-        that memory as shared memory can start beside it. For `varying`, see launch.prepare.
+        that memory as shared memory can start beside it.
         """
         site = self._site([*args, *named.values()])
+        geometry: dict[str, Any] = {"grid": grid, "block": block, "shared_bytes": shared_bytes}
+        return launch.repeatable(self.prepared(site, args, **geometry, leaves_room=leaves_room, **named))
+
+    def prepared(
+        self, site: dispatch.Site, args: Sequence[Any], /, *, grid: Any = None, block: Any = None,
+        shared_bytes: int = 0, leaves_room: bool = False, **named: Any,
+    ) -> launch.Prepared:  # fmt: skip
+        """The same for a site. Only the tensors' layouts matter."""
         function, described = self._load(site)
         packed = arguments.pack(self.name, described, arguments.in_order(self.name, described, args, named))
         if grid is None and packed.jobs is not None:
@@ -117,7 +124,7 @@ class Kernel:
             leaves_room,
         )
         _check_limits(geometry, described, site.target)
-        return launch.prepare(site.device, function, described, packed, geometry, varying)
+        return launch.Prepared(site.device, function, described, packed, geometry)
 
     def build(self, target: targets.Target | str, compiler: compilers.Compiler | None = None) -> Binary:
         """Compiles for a target that need not be present, by default with its vendor's compiler."""

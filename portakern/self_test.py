@@ -60,6 +60,7 @@ def _one_block(device: Device, image: bytes) -> Callable[..., None]:
     geometry = Geometry((1, 1, 1), (described.threads, 1, 1), described.shared_bytes)
 
     def start(*tensors: torch.Tensor) -> None:
-        launch.prepare(device, function, described, arguments.pack(KERNEL, described, tensors), geometry)(*tensors)
+        packed = arguments.pack(KERNEL, described, tensors)
+        launch.repeatable(launch.Prepared(device, function, described, packed, geometry))(*tensors)
 
     return start

@@ -8,20 +8,27 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from portakern import cache, targets
 from portakern.drivers.base import Device
 
-if TYPE_CHECKING:
-    from portakern.tuning import Trial
-
 LOWERINGS = ("auto", "alias", "mma", "mma_tma")
 LEAST_SHARED_LIMIT = 48 * targets.KIB
+
+
+@dataclass(eq=False)
+class TileSearch:
+    """Makes one kind of kernel take its candidate with that number, and learns what the candidates are."""
+
+    kind: str
+    number: int = 0  # 0 is the rule's own choice
+    decision: str = ""
+    candidates: list[Any] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Settings:
     simulator: Path | None = None  # a checkout of tinygrad, to run `emulate`'s machine code in place of the host
     device: Device | None = None  # serves CPU tensors in place of all those, to warm the cache
     shuffle_lanes: int = 0
-    trial: Trial | None = None  # of other tiles than the rule's
+    search: TileSearch | None = None
     allocate: Callable[..., torch.Tensor] = torch.empty  # the suite puts guards round the ops' results
 
 
@@ -123,6 +130,10 @@ def from_environment() -> Scope:
         raise ValueError("PORTAKERN_EMULATE and PORTAKERN_OPENCL both say where CPU tensors run: set one of them")
     cache.limit_bytes()  # a wrong value is told with the others
     return _scope_for(Settings(lowering=lowering, emulate=emulate, opencl=int(opencl) if opencl else None))
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def allows_tf32() -> bool:

@@ -8,9 +8,9 @@ from __future__ import annotations
 import functools
 import json
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,30 +24,29 @@ FORMAT_VERSION = 1
 _Tiles = TypeVar("_Tiles")
 
 
-@dataclass(eq=False)
-class Trial:
-    """Makes one kind of kernel take its candidate with that number, and learns what the candidates are."""
-
-    kind: str
-    number: int = 0  # 0 is the rule's own choice
-    decision: str = ""
-    candidates: list[Any] = field(default_factory=list)
-
-
 def path() -> Path:
     named = os.environ.get("PORTAKERN_TILES")
     return Path(named).expanduser() if named else platformdirs.user_config_path("portakern") / "tiles.json"
 
 
+def explain(text: Callable[[], str]) -> None:
+    """Prints a choice and its reason, if PORTAKERN_EXPLAIN asks for that."""
+    if settings.is_switched_on("PORTAKERN_EXPLAIN"):
+        print(f"portakern: {text()}", file=sys.stderr)
+
+
 def choose(kind: str, target: Target, case: str, ruled: _Tiles, others: Callable[[], Iterable[_Tiles]]) -> _Tiles:
     """`case` holds whatever else decides which tiles are good. Only one of `others` can replace `ruled`."""
     decision = f"{target.name} {target.matrix} {target.copy} {target.shared_limit}, {kind} {case}: {described(ruled)}"
-    trial = settings.current().settings.trial
-    if trial is not None and trial.kind == kind:
-        trial.decision, trial.candidates = decision, list(dict.fromkeys([ruled, *others()]))
-        return trial.candidates[trial.number]
+    search = settings.current().settings.search
+    if search is not None and search.kind == kind:
+        search.decision, search.candidates = decision, list(dict.fromkeys([ruled, *others()]))
+        return search.candidates[search.number]
     winner = _winners(path()).get(decision)
-    return ruled if winner is None else next((tiles for tiles in others() if described(tiles) == winner), ruled)
+    chosen = ruled if winner is None else next((tiles for tiles in others() if described(tiles) == winner), ruled)
+    if chosen != ruled:
+        explain(lambda: f"{kind}: {winner} instead, which {path()} names")
+    return chosen
 
 
 def described(tiles: Any) -> str:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,18 +16,9 @@ from portakern.drivers import host
 from portakern.drivers.base import Device
 from portakern.drivers.dry import DryDevice
 from portakern.kernel import Kernel
-from portakern.ops.attention import attention
-from portakern.ops.int8 import int8_linear, int8_matmul, quantize
-from portakern.ops.inverse import chunked_inverse
-from portakern.ops.softmax import cross_entropy, softmax
+from portakern.ops import FAMILIES, family
 
 _MAP_NORESERVE = 0x4000  # Linux's; Python names it from 3.13 on
-
-_HALVES = (torch.bfloat16, torch.float16)
-_LENGTHS = [2**n for n in range(13)]  # a length chooses its kernel by the range that it is in
-_HEADS = ((32, 8, 128), (12, 12, 64))  # of queries, of keys, and their size: Llama 3's and GPT-2's
-_VOCABULARIES = (128256, 50257)
-_LAYERS = ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))
 
 
 def like_present(where: torch.device) -> DryDevice:
@@ -54,8 +44,10 @@ def replay(device: DryDevice, call: records.Call) -> None:
 
 
 def make_usual_calls(device: DryDevice, op: str) -> None:
-    with _building_for(device):
-        _USUAL_CALLS[op]()
+    with _building_for(device) as site:
+        gpu = family.Gpu(site.target, device.multiprocessors, device.most_threads)
+        for kernel in family.kernels_of(FAMILIES[op].usual_calls, gpu):
+            device.images.add(kernel.build(site.target, device.compiler()).image)
 
 
 @contextmanager
@@ -116,42 +108,3 @@ def _memory(elements: int, dtype: torch.dtype, misalignment: int = 0) -> torch.T
     count = max(elements, 1)
     pages = mmap.mmap(-1, misalignment + count * dtype.itemsize, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
     return torch.frombuffer(pages, dtype=dtype, count=count, offset=misalignment)[:elements]
-
-
-def _both_passes(op: Callable[..., torch.Tensor], *inputs: torch.Tensor, **options: Any) -> None:
-    leaves = [x.requires_grad_() for x in inputs if x.is_floating_point()]
-    result = op(*inputs, **options)
-    torch.autograd.grad(result, leaves, torch.empty_like(result))
-
-
-def _attention() -> None:
-    for dtype, (heads, kv_heads, size), batch, length in itertools.product(_HALVES, _HEADS, (1, 8), _LENGTHS):
-        q, k = (torch.empty(batch, length, count, size, dtype=dtype) for count in (heads, kv_heads))
-        attention(q[:, :1], k, k, causal=True)
-        _both_passes(attention, q, k, k, causal=True)
-
-
-def _softmax() -> None:
-    for dtype, rows in itertools.product((*_HALVES, torch.float32), _LENGTHS[:11]):
-        for width in _LENGTHS[5:]:
-            _both_passes(softmax, torch.empty(rows, width, dtype=dtype))
-        for width in _VOCABULARIES:
-            logits = torch.empty(rows, width, dtype=dtype)
-            softmax(logits)
-            _both_passes(cross_entropy, logits, torch.zeros(rows, dtype=torch.int64))
-
-
-def _int8() -> None:
-    for dtype, (outputs, depth) in itertools.product(_HALVES, _LAYERS):
-        weight = quantize(torch.empty(outputs, depth, dtype=dtype), rotate=True)
-        for rows in (*_LENGTHS[:6], *range(64, 4097, 64)):  # these tiles are chosen to fill the device
-            int8_linear(torch.empty(rows, depth, dtype=dtype), weight)
-            int8_matmul(torch.empty(rows, depth, dtype=torch.int8), weight.values)
-
-
-def _inverse() -> None:
-    for dtype, chunk in itertools.product((torch.bfloat16, torch.float32), (16, 32, 64, 128)):
-        _both_passes(chunked_inverse, torch.empty(1, chunk, chunk, dtype=dtype))
-
-
-_USUAL_CALLS = {"attention": _attention, "softmax": _softmax, "int8": _int8, "inverse": _inverse}

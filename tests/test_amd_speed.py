@@ -11,7 +11,8 @@ from toolchains import require_inspection
 import portakern as pk
 from portakern import ops
 from portakern.inspection import amd, banks, base
-from portakern.ops.attention import backward, examples, forward
+from portakern.ops.attention import family
+from portakern.ops.family import Example
 
 STRIDED = """
 struct Args { int stride; float* out; };
@@ -107,7 +108,7 @@ def count_of(loop, pattern):
 @pytest.mark.parametrize("name", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"])
 def test_main_loop(name, op, label):
     target = require_inspection(name)
-    loop = main_loop(ops.DEFAULT_KERNELS[op](target)[label].build(target).image)
+    loop = main_loop(ops.FAMILIES[op].examples[label].kernel_for(target).build(target).image)
     loads = count_of(loop, "global_load|flat_load")
     assert loads == count_of(loop, "global_load_(dwordx4|b128)") > 0
     assert count_of(loop, "v_accvgpr|global_atomic_cmpswap|scratch") == 0
@@ -119,8 +120,8 @@ def test_main_loop(name, op, label):
 
 @pytest.mark.parametrize(("name", "head_size"), [("gfx942", 512), ("gfx1100", 512), ("gfx1201", 384)])
 def test_wide_heads_go_forward_without_scratch(name, head_size):
-    target, problem = require_inspection(name), examples._problem(torch.bfloat16, head_size)
-    kernel = forward.Choice(problem, target, examples._MULTIPROCESSORS).kernel()
+    target = require_inspection(name)
+    kernel = Example("attention_forward", family.training(torch.bfloat16, head_size)).kernel_for(target)
     assert amd.resources(kernel.build(target), kernel.name).scratch_bytes == 0
 
 
@@ -128,5 +129,5 @@ def test_wide_heads_go_forward_without_scratch(name, head_size):
 def test_wide_heads_go_backward_without_scratch(name):
     """Two waves load all five rings' first tiles, which together would fill their registers."""
     target = require_inspection(name)
-    kernel = backward.Kernels(examples._problem(torch.bfloat16, 256), target, examples._MULTIPROCESSORS).main()
+    kernel = Example("attention_backward", family.training(torch.bfloat16, 256)).kernel_for(target)
     assert amd.resources(kernel.build(target), kernel.name).scratch_bytes == 0

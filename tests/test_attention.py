@@ -62,7 +62,7 @@ def test_compiled_forward_and_backward(device):
 
 
 def test_backward_keeps_the_forward_passes_settings(monkeypatch):
-    q, seen, prepare = randn(1, 21, 1, 128, grad=True), [], pk.Kernel.prepare
+    q, seen, prepare = randn(1, 21, 1, 128, grad=True), [], pk.Kernel.prepared
     with pk.config(emulate="gfx942"):
         out = pk.attention(q, q, q)
 
@@ -70,7 +70,7 @@ def test_backward_keeps_the_forward_passes_settings(monkeypatch):
         seen.append(pk.settings.current().settings.emulate)
         return prepare(kernel, *args, **options)
 
-    monkeypatch.setattr(pk.Kernel, "prepare", spy)
+    monkeypatch.setattr(pk.Kernel, "prepared", spy)
     out.sum().backward()
     assert set(seen) == {"gfx942"}
 

@@ -1,5 +1,6 @@
 """The vendors' real compilers build every op, and the binaries are what they should be. No GPU is needed."""
 
+import dataclasses
 import json
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from portakern.cache import Binary
 from portakern.cli import app
 from portakern.compilers import hip_clang, hiprtc, nvrtc, rocwmma
 from portakern.inspection import amd, nvidia
-from portakern.ops import merge
+from portakern.ops.family import Example
 
 # One target of each family, and how its matrix instructions begin.
 FAMILIES = {
@@ -55,7 +56,7 @@ def cli(*args):
     return CliRunner().invoke(app, ["compile", *map(str, args)])
 
 
-@pytest.mark.parametrize("op", ops.DEFAULT_KERNELS)
+@pytest.mark.parametrize("op", ops.FAMILIES)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_default_kernels(name, op):
     report = inspection.inspect_op(op, require_inspection(name))
@@ -72,7 +73,7 @@ def test_tiles_are_written_in_whole_vectors(name):
     """For a 16-bit result, a 4-byte store can only be a piece of a vector that the compiler split."""
     target = require_inspection(name)
     for op, label in (("int8", "scaled bf16"), ("attention", "backward fp16 D=64")):
-        words = nvidia.instructions(ops.DEFAULT_KERNELS[op](target)[label].build(target).image)
+        words = nvidia.instructions(ops.FAMILIES[op].examples[label].kernel_for(target).build(target).image)
         assert {word for word in words if word.startswith("STG")} == {"STG.E.128", "STG.E.U16"}
 
 
@@ -97,7 +98,7 @@ def test_memcpy_async_is_what_the_probe_says(name, instruction):
 @pytest.mark.parametrize("name", ["sm_90a", "sm_120"])
 def test_a_kernel_that_starts_early_waits_before_it_loads(name):
     target = require_inspection(name)
-    image = merge.kernel_for_splits(torch.bfloat16).build(target).image
+    image = ops.FAMILIES["attention"].examples["merge of split keys"].kernel_for(target).build(target).image
     order = [word for word in nvidia.instructions(image) if word.startswith(("ACQBULK", "LDG", "LD."))]
     assert manifest.read(image).starts_early
     assert order[0] == "ACQBULK"
@@ -109,7 +110,7 @@ def test_turing_has_bfloat16_fragments_without_the_instruction():
     assert (report.problems, report.matrix_instructions) == ([], {})
 
 
-@pytest.mark.parametrize("op", ops.DEFAULT_KERNELS)
+@pytest.mark.parametrize("op", ops.FAMILIES)
 @pytest.mark.parametrize("name", ["gfx90a", "gfx942", "gfx1100"])
 def test_rocwmma_alias(name, op):
     headers = require_rocwmma()
@@ -244,7 +245,8 @@ def test_compile_saves_binaries(tmp_path):
 @pytest.mark.parametrize(("source", "complaint"), [(HUNGRY, "spills"), ("nonsense hungry;", "refused")])
 def test_compile_fails_on_a_bad_kernel(source, complaint, monkeypatch):
     require_inspection("sm_80")
-    monkeypatch.setitem(ops.DEFAULT_KERNELS, "softmax", lambda target: {"bad": pk.Kernel(source, "hungry")})
+    examples = {"bad": Example("hungry", lambda plan: plan.launch(pk.Kernel(source, "hungry")))}
+    monkeypatch.setitem(ops.FAMILIES, "softmax", dataclasses.replace(ops.FAMILIES["softmax"], examples=examples))
     result = cli("--target", "sm_80", "--op", "softmax")
     assert result.exit_code == 1
     assert "FAILED on sm_80: softmax bad" in result.stdout and complaint in result.stdout

@@ -78,10 +78,10 @@ def test_other_decisions_are_kept(file, encoding):
 
 
 def test_only_a_candidate_can_be_chosen():
-    trial = tuning.Trial("int8")
-    with settings.override(trial=trial):
+    search = settings.TileSearch("int8")
+    with settings.override(search=search):
         depth()
-    tuning.remember({trial.decision: tuning.described(dataclasses.replace(trial.candidates[0], depth=4096))})
+    tuning.remember({search.decision: tuning.described(dataclasses.replace(search.candidates[0], depth=4096))})
     assert depth() == 128
 
 
@@ -99,11 +99,11 @@ def test_a_file_that_cannot_be_used_is_left_alone(file, text):
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_attention_takes_its_last_candidate(direction):
     set_up = functools.partial(getattr(bench.attention, direction), CPU, B=1, H=2, Hkv=1, T=140, D=64, causal=True)
-    trial = tuning.Trial(f"attention {direction}", -1)
-    with pk.config(emulate="gfx942"), settings.override(trial=trial):
+    search = settings.TileSearch(f"attention {direction}", -1)
+    with pk.config(emulate="gfx942"), settings.override(search=search):
         contest = set_up()
         assert contest.error_share(contest.ours()) <= 1
-    assert len(trial.candidates) > 2
+    assert len(search.candidates) > 2
 
 
 @pytest.mark.parametrize("arguments", [["--op", "softmax"], ["--models"]])

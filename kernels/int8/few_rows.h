@@ -3,7 +3,7 @@
 // straight into registers.
 //
 // Config: that of row_quantizer.h; Element, Bias; quantizes, or else x stays in floats; weight_block, or 0;
-// rows, at most; threads, resident;
+// rows, at most; threads;
 // lines, that a wave takes at a time; ahead, the vectors of each that a lane has on their way.
 #pragma once
 #include "int8/row_quantizer.h"
@@ -14,7 +14,7 @@ template <class C> struct FewRows {
   using Run = pk::FloatRun;
   using Bytes = pk::Vector<pk::int8, Run::size>;
   using Floats = pk::Vector<float, 4>;
-  static constexpr int threads = C::threads, resident = C::resident, waves = threads / pk::wave_size;
+  static constexpr int threads = C::threads, resident = 1, waves = threads / pk::wave_size;
   static constexpr int planes = C::quantizes ? 1 + C::high_plane : Run::size / Floats::size;  // vectors for each run
   static constexpr bool is_exact = C::quantizes && C::block == 0 && C::weight_block == 0;     // over a whole row
   static_assert(C::rows * C::lines <= pk::wave_size, "each result needs a lane to write it");
@@ -133,9 +133,8 @@ template <class C> struct FewRows {
     const Activations x{reinterpret_cast<pk::int8*>(&shared + 1), depth, blocks};
     Batch batch{first_line + pk::uniform(pk::wave_index()) * C::lines};
     pk::await_earlier_kernels();
-    if (C::weights_first) batch.load(args, end_line);
-    prepare(args, shared, x, [&](int first) {
-      if (!C::weights_first && first == 0) batch.load(args, end_line);
+    prepare(args, shared, x, [&](int first) {  // not before x's loads, which would wait behind them
+      if (first == 0) batch.load(args, end_line);
     });
 
     Sum sums[C::rows][C::lines] = {};

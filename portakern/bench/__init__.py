@@ -1,12 +1,12 @@
 """Speed, as ratios to peers that are timed in the same run on the same GPU."""
 
-from portakern.bench import attention, gated_delta, generation, int8, inverse, models, softmax
+import itertools
+
+from portakern.bench import generation, models
 from portakern.bench.measure import Row
+from portakern.ops import FAMILIES
 
 ROWS: dict[str, list[Row]] = {
-    "attention": attention.ROWS,
-    "softmax": softmax.ROWS,
-    "int8": int8.ROWS,
-    "inverse": inverse.ROWS + gated_delta.ROWS,
+    **{name: [*itertools.chain(*family.gathered(family.bench, "ROWS"))] for name, family in FAMILIES.items()},
     "models": models.ROWS + generation.ROWS,
 }

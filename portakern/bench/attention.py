@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from portakern import reference, settings
-from portakern.bench.measure import Call, Contest, Row, copy_of, on_the_host, sample
+from portakern.bench.measure import Call, Contest, Row, SetUp, Workload, copy_of, on_the_host, sample
+from portakern.bench.random_shapes import HEADS, random_size, row_of
 from portakern.ops.attention import attention
-from portakern.ops.merge import merge_attention
+from portakern.ops.attention.merge import merge_attention
 from portakern.suite.accuracy import error_share
 from portakern.suite.attention_gradients import reference_results
 
@@ -227,4 +229,28 @@ ROWS = [
     Row("host time", "attention B1 H2 T16 D64", host_time),
     Row("host time", "the same, forward and backward", host_time_with_gradients),
     Row("host time", "decode, a new length at each call", host_time_of_new_lengths),
+]
+
+
+def random_row(chance: random.Random) -> Row:
+    H, Hkv = chance.choice(HEADS)
+    heads = {"H": H, "Hkv": Hkv, "D": chance.choice((64, 64, 80, 96, 128, 128, 128, 256))}
+    kind = chance.choice(("forward", "backward", "decode"))
+    if kind == "decode":
+        Tk = random_size(chance, 512, 65536)
+        return row_of("decode", decode, {"B": random_size(chance, 1, min(2**17 // Tk, 128)), "Tk": Tk, **heads})
+    T = random_size(chance, 256, 8192)
+    shape = {"B": random_size(chance, 1, 2**14 // T), "T": T, **heads, "causal": chance.random() < 0.75}
+    return row_of(f"attention {kind}", {"forward": forward, "backward": backward}[kind], shape)
+
+
+def _tuned_shapes(contest: Callable[..., Contest], D: int) -> list[SetUp]:
+    shapes = ({"B": 8, "T": 1500, "causal": True}, {"B": 2, "T": 3072, "causal": False})
+    return [functools.partial(contest, H=16, Hkv=4, D=D, **shape) for shape in shapes]
+
+
+WORKLOADS = [
+    Workload(f"attention {name}", f"attention {name}, D={D}", _tuned_shapes(contest, D))
+    for name, contest in (("forward", forward), ("backward", backward))
+    for D in (64, 128)
 ]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import random
 from typing import Any
 
 import torch
 from torch.nn.functional import linear
 
 from portakern import reference
-from portakern.bench.measure import Contest, Row, on_the_host, sample
+from portakern.bench.measure import Contest, Row, SetUp, Workload, on_the_host, sample
+from portakern.bench.random_shapes import HIDDEN_SIZES, LAYER_WIDTHS, random_size, row_of
 from portakern.nn import Int8Linear
 from portakern.ops.int8 import int8_linear, int8_matmul, quantize
 from portakern.suite.accuracy import error_share, require_equal
@@ -88,3 +90,22 @@ ROWS += [
     if M > 16 or options.get("rotate")
 ]
 ROWS.append(Row("host time", "Int8Linear, one token", host_time))
+
+
+def random_row(chance: random.Random) -> Row:
+    sides = [chance.choice(HIDDEN_SIZES), chance.choice(LAYER_WIDTHS)]
+    chance.shuffle(sides)
+    shape = {"M": random_size(chance, 1, 8192), "N": sides[0], "K": sides[1]}
+    if chance.random() < 0.5:
+        return row_of("int8_matmul", matmul, shape)
+    return row_of("int8_linear, rotated rows", functools.partial(layer, rotate=True), shape)
+
+
+def _tuned_shapes(**options: Any) -> list[SetUp]:
+    return [functools.partial(layer, M=M, N=8192, K=K, **options) for M, K in ((4096, 3072), (8192, 5120))]
+
+
+WORKLOADS = [
+    Workload("int8", "int8, row scales", _tuned_shapes(rotate=True)),
+    Workload("int8", "int8, block scales", _tuned_shapes()),
+]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import random
 
 import torch
 
 from portakern import reference
 from portakern.bench.measure import Contest, Row, copy_of
+from portakern.bench.random_shapes import HEADS, random_size, row_of
 from portakern.ops.inverse import chunked_inverse
 from portakern.suite.accuracy import error_share
 
@@ -72,3 +74,13 @@ ROWS += [
     Row("inverse, packed", f"64 sequences in T32768 H32 C{C} fp32", functools.partial(packed, C=C))
     for C in (16, 32, 64)
 ]
+
+
+def random_row(chance: random.Random) -> Row:
+    C = chance.choice((16, 32, 64, 64, 128))
+    T = random_size(chance, 512, 16384) // C * C
+    return row_of(
+        "inverse",
+        inverse,
+        {"B": random_size(chance, 1, 2**15 // T), "T": T, "H": chance.choice(HEADS)[0], "C": C},
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,18 @@ class Row:
     table: str
     shape: str
     set_up: Callable[[torch.device], Contest]
+
+
+SetUp = Callable[[torch.device], Contest]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Shapes for which the rule mostly makes one choice. There are several, so that no winner suits just one."""
+
+    kind: str
+    label: str
+    shapes: Sequence[SetUp]
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.nn import functional
 
 from portakern import reference
 from portakern.bench.measure import Call, Contest, Row, copy_of, on_the_host, sample
+from portakern.bench.random_shapes import random_size, row_of
 from portakern.ops.softmax import cross_entropy, softmax
 from portakern.suite.accuracy import error_share, relative_error_share
 
@@ -109,3 +111,9 @@ ROWS = [
     *map(_of_width, sorted((*(2**n for n in range(5, 21)), *_ODD_WIDTHS))),
     Row("host time", "softmax 4 x 64", host_time),
 ]
+
+
+def random_row(chance: random.Random) -> Row:
+    width, kind = random_size(chance, 32, 262144), chance.choice(("forward", "backward"))
+    shape = {"rows": random_size(chance, 2**20, 2**28) // width, "width": width}
+    return row_of(f"softmax {kind}", {"forward": forward, "backward": backward}[kind], shape)

@@ -17,16 +17,12 @@ from rich.table import Table
 from rich.text import Text
 
 from portakern import errors, settings
+from portakern.ops import FAMILIES
 
 CHECK_FAILED, WRONG_USAGE = 1, 2
 
 
-class Op(str, enum.Enum):
-    attention = "attention"
-    softmax = "softmax"
-    int8 = "int8"
-    inverse = "inverse"
-
+Op: Any = enum.Enum("Op", {name: name for name in FAMILIES}, type=str)  # type: ignore[misc]
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 OpsOption = Annotated[

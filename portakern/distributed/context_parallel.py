@@ -19,9 +19,9 @@ from portakern.distributed.seeds import seed_of_part
 from portakern.ops import autocast, checks
 from portakern.ops.attention import backward, forward, validation
 from portakern.ops.attention.api import draw_seed
+from portakern.ops.attention.merge import merge_attention
 from portakern.ops.attention.options import UNBOUNDED, Extras, Options, parse
 from portakern.ops.attention.problem import keeps_residual
-from portakern.ops.merge import merge_attention
 
 
 def context_parallel_attention(
@@ -48,7 +48,7 @@ def context_parallel_attention(
         layout: "contiguous", or "zigzag", which gives every process the same share of causal attention's work.
         sinks: the same on every process. Their gradient is for this process's queries, as any weight's is.
     """
-    ring, options = Ring(group, layout), parse(causal, scale, window, softcap, dropout_p, deterministic)
+    ring, options = Ring(group, layout), Options(*parse(causal, scale, window, softcap, dropout_p, deterministic))
     q, k, v = autocast.factors(q, k, v)
     if sinks is not None:
         checks.tensor("sinks", sinks, checks.FLOATS)

@@ -23,16 +23,6 @@ class Geometry:
     leaves_room: bool = False  # see Kernel.prepare
 
 
-class MapLayout(NamedTuple):
-    """A tensor as a copy engine sees it. The innermost dimension is first."""
-
-    element_bytes: int
-    sizes: Sequence[int]
-    byte_strides: Sequence[int]
-    box_cols: int
-    box_rows: int
-
-
 class Extent(NamedTuple):
     """A tensor argument: where its address is among the parameters, and which bytes from there on are its own."""
 
@@ -41,6 +31,17 @@ class Extent(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]
     writable: bool
+
+    def as_mapped(self) -> tuple[list[int], list[int]]:
+        """Sizes and strides in bytes as a copy engine takes them, from the innermost dimension on.
+
+        A broadcast dimension becomes one of size one, whose stride is never used but must be valid.
+        """
+        sizes, strides = [], []
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            sizes.append(size if stride else 1)
+            strides.append(stride * self.element_bytes or 16)
+        return sizes, strides
 
 
 class Function(ABC):
@@ -77,6 +78,9 @@ class Device(ABC):
     @abstractmethod
     def load(self, image: bytes, name: str, manifest: Manifest) -> Function: ...
 
-    def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
-        """Writes a tensor map at that host address, and returns what points it at other data."""
+    def tensor_map(self, at: int, box: tuple[int, int], extent: Extent, data: int) -> Callable[[int], object]:
+        """Writes a tensor map at that host address, for copies of `box` rows and columns.
+
+        Returns what points it at other data. If that gives anything but zero or None, the map must be written anew.
+        """
         raise NotImplementedError(f"{self.target.name} has no copy engine")

@@ -15,7 +15,7 @@ import torch
 
 from portakern import targets, torch_internals
 from portakern.compilers import Compiler, nvrtc
-from portakern.drivers.base import Extent, Function, Geometry, MapLayout
+from portakern.drivers.base import Extent, Function, Geometry
 from portakern.drivers.gpu import Gpu
 from portakern.errors import DeviceError, ToolchainError
 from portakern.manifest import Manifest
@@ -122,20 +122,14 @@ class CudaDevice(Gpu):
         with self.current():
             return CudaFunction(self, image, name, manifest.starts_early)
 
-    def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
-        encode, move = _tensor_map_functions()
-        rank, sides = len(layout.sizes), (layout.box_cols, layout.box_rows)
-        kind, box, steps, modes = _box_arguments(layout.element_bytes, *sides)
-        sizes, strides = array.array("Q", layout.sizes), array.array("Q", layout.byte_strides[1:])
-        self._call(
-            "describe a tensor", encode, at, kind, rank, data, sizes.tobytes(), strides.tobytes(), box, steps, *modes
-        )
-        return functools.partial(self._call, "move a tensor map", move, at)
-
-    def _call(self, doing: str, function: Callable[..., int], *arguments: Any) -> None:
-        if function(*arguments):  # this thread may have no context yet
+    def tensor_map(self, at: int, box: tuple[int, int], extent: Extent, data: int) -> Callable[[int], object]:
+        (encode, move), (sizes, strides) = _tensor_map_functions(), extent.as_mapped()
+        kind, rest = _box_arguments(extent.element_bytes, *box)
+        layout = array.array("Q", sizes).tobytes(), array.array("Q", strides[1:]).tobytes()
+        if encode(at, kind, len(sizes), data, *layout, *rest):  # this thread may have no context yet
             with self.current():
-                _checked(doing, (_api().CUresult(function(*arguments)),))
+                _checked(f"describe {extent}", (_api().CUresult(encode(at, kind, len(sizes), data, *layout, *rest)),))
+        return functools.partial(move, at)
 
 
 @functools.cache
@@ -152,8 +146,8 @@ def _tensor_map_functions() -> tuple[Callable[..., int], Callable[..., int]]:
 
 
 @functools.cache
-def _box_arguments(element_bytes: int, cols: int, rows: int) -> tuple[int, bytes, bytes, tuple[int, ...]]:
-    """Those of cuTensorMapEncodeTiled that no tensor changes: the type, the box, its steps, and the four modes."""
+def _box_arguments(element_bytes: int, rows: int, cols: int) -> tuple[int, tuple[Any, ...]]:
+    """Those of cuTensorMapEncodeTiled that no tensor changes: the type; and the box, its steps and four modes."""
     api, row_bytes = _api(), cols * element_bytes
     swizzle = "NONE" if rows % 8 or row_bytes > 128 else f"{row_bytes}B"  # of 8 short rows at a time
     modes = (
@@ -164,7 +158,7 @@ def _box_arguments(element_bytes: int, cols: int, rows: int) -> tuple[int, bytes
     )
     kind = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * min(element_bytes, 4)}")
     box, steps = array.array("I", (cols, rows, 1, 1, 1)), array.array("I", (1,) * 5)
-    return int(kind), box.tobytes(), steps.tobytes(), tuple(map(int, modes))
+    return int(kind), (box.tobytes(), steps.tobytes(), *map(int, modes))
 
 
 def _launch_config(geometry: Geometry, is_early: bool, stream: int) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from portakern import compilers
-from portakern.drivers.base import Device, Extent, Function, Geometry, MapLayout
+from portakern.drivers.base import Device, Extent, Function, Geometry
 from portakern.manifest import Manifest
 from portakern.targets import KIB, Target
 
@@ -28,7 +28,7 @@ class DryDevice(Device):
         self.images.add(image)
         return _DryFunction()
 
-    def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
+    def tensor_map(self, at: int, box: tuple[int, int], extent: Extent, data: int) -> Callable[[int], object]:
         return _ignore
 
 

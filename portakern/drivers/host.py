@@ -13,7 +13,7 @@ import torch
 
 from portakern import compilers, sources, targets
 from portakern.drivers import shared_objects
-from portakern.drivers.base import Device, Extent, Function, Geometry, MapLayout
+from portakern.drivers.base import Device, Extent, Function, Geometry
 from portakern.errors import DeviceError
 from portakern.manifest import Manifest
 
@@ -49,10 +49,10 @@ class HostDevice(Device):
     def load(self, image: bytes, name: str, manifest: Manifest) -> Function:
         return HostFunction(self, image, name, manifest)
 
-    def tensor_map(self, at: int, layout: MapLayout, data: int) -> Callable[[int], object]:
-        unused = (0,) * (5 - len(layout.sizes))
-        fields = (*layout.sizes, *unused, *layout.byte_strides, *unused, layout.element_bytes, layout.box_cols)
-        ctypes.memmove(at, _TENSOR_MAP.pack(data, *fields, layout.box_rows), _TENSOR_MAP.size)
+    def tensor_map(self, at: int, box: tuple[int, int], extent: Extent, data: int) -> Callable[[int], object]:
+        (sizes, strides), unused = extent.as_mapped(), (0,) * (5 - len(extent.shape))
+        fields = (data, *sizes, *unused, *strides, *unused, extent.element_bytes, box[1], box[0])
+        ctypes.memmove(at, _TENSOR_MAP.pack(*fields), _TENSOR_MAP.size)
         return functools.partial(setattr, ctypes.c_uint64.from_address(at), "value")
 
 

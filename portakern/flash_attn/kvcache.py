@@ -11,9 +11,9 @@ from portakern import arrays
 from portakern.flash_attn.options import scoring
 from portakern.ops import checks
 from portakern.ops.attention import attention, validation
+from portakern.ops.attention.cache_append import cache_append
 from portakern.ops.attention.options import Extras
-from portakern.ops.cache_append import cache_append
-from portakern.ops.rope import rope
+from portakern.ops.attention.rope import rope
 
 
 class _Cache(NamedTuple):

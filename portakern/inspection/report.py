@@ -52,14 +52,16 @@ class OpReport:
 
 def inspect_op(op: str, target: Target | str) -> OpReport:
     """Builds and checks an op's default kernels. Raises ToolchainError if a compiler or its headers are missing."""
-    if op not in ops.DEFAULT_KERNELS:
-        raise ValueError(f"op must be one of {', '.join(ops.DEFAULT_KERNELS)}, got {op!r}")
+    if op not in ops.FAMILIES:
+        raise ValueError(f"op must be one of {', '.join(ops.FAMILIES)}, got {op!r}")
     target = gpu_target(target)
     compiler = compilers.describe(compilers.offline(target), target)
     kernels, problems = {}, []
-    for label, kernel in ops.DEFAULT_KERNELS[op](target).items():
+    for label, example in ops.FAMILIES[op].examples.items():
+        is_on_unit = str(example.multiplies).removeprefix("torch.") in target.matrix_types
         try:
-            kernels[label] = inspect_kernel(kernel, target, _products_of(kernel, target))
+            kernel = example.kernel_for(target)
+            kernels[label] = inspect_kernel(kernel, target, example.products if is_on_unit else "none")
             problems += [f"{label}: {problem}" for problem in kernels[label].problems]
         except CompileError as error:
             problems.append(f"{label}: {error}")
@@ -110,14 +112,6 @@ def gpu_target(target: Target | str) -> Target:
     if found.vendor not in _READERS:
         raise ValueError(f"target must be an NVIDIA or AMD architecture such as sm_90a or gfx942, got {found.name!r}")
     return found
-
-
-def _products_of(kernel: Any, target: Target) -> Products:
-    if "inverse" in kernel.name:  # its teams are single waves, too small for wgmma
-        return "any" if "float32" in target.matrix_types else "none"
-    if kernel.name in ("attention_forward", "attention_backward"):
-        return "best" if str(kernel.config["element"]).removeprefix("torch.") in target.matrix_types else "none"
-    return "best" if kernel.name.startswith("int8_") and "int8" in target.matrix_types else "none"
 
 
 def _resource_problems(used: base.Resources, shared_bytes: int, target: Target) -> Iterator[str]:

@@ -43,7 +43,7 @@ def describe(job: Job) -> str:
 def build(job: Job, op: str) -> list[Result]:
     with job.scope():
         target, start = _offline_target(job), time.perf_counter()
-        report, labels = inspection.inspect_op(op, target), ops.DEFAULT_KERNELS[op](target)
+        report, labels = inspection.inspect_op(op, target), ops.FAMILIES[op].examples
     results = []
     for label in labels:
         prefix = f"{label}: "

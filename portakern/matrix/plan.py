@@ -55,13 +55,11 @@ class Plan:
         return [case for case in suite.CASES if case.op == op and (case.scale <= scale or job.level == "hardware")]
 
     def ops_of(self, job: Job) -> list[str]:
-        return [
-            op for op in self.ops if (op in ops.DEFAULT_KERNELS if job.level == "compiled" else self.cases(job, op))
-        ]
+        return [op for op in self.ops if (op in ops.FAMILIES if job.level == "compiled" else self.cases(job, op))]
 
 
 def all_ops() -> list[str]:
-    return list(dict.fromkeys([*ops.DEFAULT_KERNELS, *(case.op for case in suite.CASES)]))
+    return list(dict.fromkeys([*ops.FAMILIES, *(case.op for case in suite.CASES)]))
 
 
 def make(

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portakern.ops.int8.weight import Int8Weight, by_block, check_block
+from portakern.ops.int8.weight import by_block, check_block, check_weight
+from portakern.weights import Int8Weight
 
 FORMAT, VALUES, SCALES = KEYS = ("weight_format", "weight_values", "weight_scales")
 _MODES = ("row", "block", "15bit", "float")  # a mode is stored as its place here
@@ -50,7 +51,7 @@ def read(entries: Mapping[str, torch.Tensor], shape: tuple[int, int]) -> tuple[I
         raise ValueError(f"the checkpoint lacks its {' and '.join(missing)}")
     form = Format.decode(entries[FORMAT])
     values, scales = entries[VALUES], entries[SCALES]
-    Int8Weight(values, scales, *form[:3]).check()
+    check_weight(Int8Weight(values, scales, *form[:3]))
     weight = Int8Weight(values.contiguous(), by_block(scales), *form[:3])
     if weight.shape != shape:
         raise ValueError(f"its shape must be {list(shape)}, got {list(weight.shape)}")

@@ -9,7 +9,8 @@ import torch
 
 from portakern.nn import float_layers, selection
 from portakern.nn.linear import Int8Linear
-from portakern.ops.int8.weight import Int8Weight, quantize
+from portakern.ops.int8.weight import quantize
+from portakern.weights import Int8Weight
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 

@@ -12,7 +12,8 @@ import torch
 
 from portakern.errors import ToolchainError
 from portakern.nn import gguf_header
-from portakern.ops.int8.weight import Int8Weight, by_block, check_block, quantize
+from portakern.ops.int8.weight import by_block, check_block, quantize
+from portakern.weights import Int8Weight
 
 # A block of these is 32 small integers after one fp16 scale, which is an Int8Weight's own form.
 _LOSSLESS = ("Q8_0", "Q4_0", "Q5_0")

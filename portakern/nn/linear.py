@@ -11,7 +11,8 @@ import torch
 from portakern.nn import checkpoint, float_layers
 from portakern.nn.weight_view import WeightView, refuse_edit
 from portakern.ops.int8.linear import int8_linear, mode_for, op
-from portakern.ops.int8.weight import Int8Weight, by_block, check_block, quantize
+from portakern.ops.int8.weight import by_block, check_block, check_weight, quantize
+from portakern.weights import Int8Weight
 
 _Convert = Callable[[torch.Tensor], torch.Tensor]
 
@@ -39,7 +40,7 @@ class Int8Linear(torch.nn.Module):
         self, weight: Int8Weight, bias: Any = None, *, activations: str | None = None, block: int = 128
     ) -> None:
         super().__init__()
-        weight.check()
+        check_weight(weight)
         check_block("block", block)
         self.activations, self.block = mode_for(weight.rotated, activations), block
         self.out_features, self.in_features = weight.shape

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from portakern import arrays
+from portakern import arrays, settings
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
@@ -70,7 +69,7 @@ def constant(name: str, value: torch.Tensor | None, advice: str) -> None:
 @functools.cache
 def reads_indices() -> bool:
     """Whether index tensors are read back from the device and checked, which waits for it."""
-    return os.environ.get("PORTAKERN_CHECK", "").strip().lower() not in ("", "0", "false", "no", "off")
+    return settings.is_switched_on("PORTAKERN_CHECK")
 
 
 def values_within(name: str, values: torch.Tensor, least: int, most: int | torch.Tensor) -> None:

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from portakern import recording, settings, torch_internals
+from portakern import dispatch, recording, settings, torch_internals
 from portakern.arguments import VECTOR_BYTES
 from portakern.ops import checks  # noqa: F401, as _SOURCE uses it
-
-Plan = Callable[..., Any]  # launches an op's kernels, given its tensors
+from portakern.ops.plan import Plan
 
 MOST_PLANS = 512  # of one op; then the oldest goes
 
@@ -58,8 +57,9 @@ class Op:
     A plan may assume the settings, the options, and each tensor's shape, strides, dtype, device and 16-byte alignment.
 
     Args:
-        planner: gives the plan for arguments like these. A result that is None is an empty tensor to torch.
-        fake: gives results with the strides of the plan's.
+        planner: takes a Plan first, notes the call's steps in it, and gives its results. One that is None is an empty
+            tensor to torch.
+        fake: gives results with the strides of the planner's.
         check: raises for wrong arguments. Those that have a plan were checked when it was made.
         check_values: reads index tensors back and checks them, if PORTAKERN_CHECK asks for that.
         switches: tells what else a plan assumes, given the first argument.
@@ -74,7 +74,7 @@ class Op:
     def __init__(
         self,
         schema: str,
-        planner: Callable[..., Plan],
+        planner: Callable[..., Any],
         fake: Callable[..., Any],
         *,
         check: Callable[..., None] = lambda *arguments: None,
@@ -86,13 +86,15 @@ class Op:
         differentiate: Callable[..., Any] | None = None,
     ) -> None:
         self.name = name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        self.plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self.plans: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
         self._planner, self._fake, self._check, self._autocast = planner, fake, check, autocast
         self._save, self._differentiate = save, differentiate
         self._op = getattr(torch.ops.portakern, name).default
+        types = torch_internals.argument_types(self._op)
+        self._tensors = [n for n, kind in enumerate(types.values()) if "Tensor" in kind]
 
         written: dict[str, Any] = {}
-        source = _source(torch_internals.argument_types(self._op), bool(switches), ranged[0] if ranged else ())
+        source = _source(types, bool(switches), ranged[0] if ranged else ())
         exec(compile(source, f"<portakern.{name}>", "exec"), globals(), written)
         self.call, self._run = written["make"](
             torch.compiler.is_compiling, (lambda: True) if recording.IS_ON else torch_internals.has_modes,
@@ -108,12 +110,15 @@ class Op:
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         self._function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
-    def _new_plan(self, key: Hashable, *arguments: Any) -> Plan:
+    def _new_plan(self, key: Hashable, *arguments: Any) -> Callable[..., Any]:
         self._check(*arguments)
-        plan = self.plans[key] = self._planner(*arguments)
+        plan, given = Plan(dispatch.site_of(arguments[0].device), [arguments[n] for n in self._tensors]), [*arguments]
+        for n, stand_in in zip(self._tensors, plan.tensors, strict=True):
+            given[n] = stand_in
+        finished = self.plans[key] = plan.finished(self._planner(plan, *given))
         if len(self.plans) > MOST_PLANS:
             self.plans.popitem(last=False)
-        return plan
+        return finished
 
     def _indirectly(self, *arguments: Any) -> Any:
         if self._autocast:

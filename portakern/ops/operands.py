@@ -1,40 +1,42 @@
-"""Puts tensors into the form that kernels load."""
+"""Puts a plan's tensors into the forms that kernels load. Each is a view where it can be, and otherwise a copy."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from portakern import arguments
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import round_up
 
 
-def as_source(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor if rings can load from it, or else a copy with its rows aligned and padded with zeros.
+def as_source(plan: Plan, tensor: torch.Tensor) -> torch.Tensor:
+    """With rows that rings can load: aligned, and padded with zeros.
 
     A product reads each operand many times, so one copy costs less than narrow loads in its main loop would.
     """
     if arguments.is_source(tensor):
         return tensor
     cols = tensor.shape[-1]
-    padded = tensor.new_zeros((*tensor.shape[:-1], round_up(cols, arguments.VECTOR_BYTES // tensor.itemsize)))
-    padded[..., :cols] = tensor
+    padded = plan.empty((*tensor.shape[:-1], round_up(cols, arguments.VECTOR_BYTES // tensor.itemsize)), tensor.dtype)
+    if padded.shape[-1] > cols:
+        plan.fill(padded[..., cols:])
+    plan.fill(padded[..., :cols], tensor)
     return padded
 
 
-class Sources:
-    """Tensors that rings load through a view. Given others laid out as these were, it gives what to launch with."""
+def contiguous(plan: Plan, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    if tensor.is_contiguous() and dtype in (None, tensor.dtype):
+        return tensor
+    return plan.fill(plan.empty(tensor.shape, dtype or tensor.dtype), tensor)
 
-    def __init__(self, view: Callable[[torch.Tensor], torch.Tensor], *tensors: torch.Tensor) -> None:
-        self._view = view
-        self.copies = not all(arguments.is_source(view(tensor)) for tensor in tensors)
 
-    def viewed(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        return [as_source(self._view(tensor)) for tensor in tensors]
-
-    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        return self.viewed(*tensors) if self.copies else tensors
+def reshaped(plan: Plan, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    try:
+        return tensor.view(shape)
+    except RuntimeError:
+        return contiguous(plan, tensor).view(shape)
 
 
 def present(*tensors: torch.Tensor | None) -> list[torch.Tensor]:

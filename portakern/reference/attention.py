@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from portakern import arrays
-from portakern.ops.attention.api import draw_seed
-from portakern.ops.attention.options import UNBOUNDED, Options, parse
-from portakern.ops.attention.sdpa import in_torch_layout
 from portakern.reference.dropout import kept
+
+
+class _Scoring(NamedTuple):
+    scale: float
+    softcap: float | None
+    top_left: bool
+    left: int | None
+    right: int | None
+    dropout_p: float
 
 
 @arrays.accepted
@@ -37,8 +44,10 @@ def attention(
     return_lse: bool = False,
     deterministic: bool = False,
 ) -> Any:
-    options = parse(causal, scale, window, softcap, dropout_p)
-    seed = draw_seed(q.device) if dropout_p else None
+    left, right = (None if side == -1 else side for side in ((None, None) if window is None else window))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    options = _Scoring(scale, softcap, causal == "top_left", left, 0 if causal else right, dropout_p)
+    seed = torch.randint(2**32, (2,), device=q.device) if dropout_p else None
     working = torch.promote_types(q.dtype, torch.float32)
     out = q.new_zeros((*q.shape[:-1], v.shape[-1]))
     # Rows that belong to no sequence see no key.
@@ -70,10 +79,10 @@ def attention(
     return (out, lse.mT) if return_lse else out
 
 
-def _one_sequence(q: Any, k: Any, v: Any, options: Options, mask: Any, sinks: Any, slopes: Any, survivors: Any) -> Any:
-    (queries, heads, head_size), keys = q.shape, len(k)
+def _one_sequence(q: Any, k: Any, v: Any, options: _Scoring, mask: Any, sinks: Any, slopes: Any, survivors: Any) -> Any:
+    (queries, heads, _), keys = q.shape, len(k)
     k, v = (x.repeat_interleave(heads // max(k.shape[1], 1), dim=1) for x in (k, v))
-    scores = torch.einsum("ihd,jhd->hij", q, k) * (head_size**-0.5 if options.scale is None else options.scale)
+    scores = torch.einsum("ihd,jhd->hij", q, k) * options.scale
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)
 
@@ -84,8 +93,8 @@ def _one_sequence(q: Any, k: Any, v: Any, options: Options, mask: Any, sinks: An
     if mask is not None:
         scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.to(q.dtype)
     for bound, distance in ((options.left, -ahead), (options.right, ahead)):
-        if bound != UNBOUNDED:
-            scores = scores.masked_fill(distance > bound, -torch.inf)
+        if bound is not None:
+            scores = scores.masked_fill(distance > min(bound, queries + keys), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.to(q.dtype)[:, None, None].expand(-1, queries, 1)], -1)
 
@@ -117,7 +126,21 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    return in_torch_layout(attention, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    causal: bool | str = "top_left" if is_causal else False
+    if type(attn_mask).__name__ == "CausalBias":
+        causal, attn_mask = "top_left" if attn_mask.variant.name == "UPPER_LEFT" else "bottom_right", None
+    if enable_gqa and query.dim() > 2:
+        key, value = (x.repeat_interleave(query.shape[-3] // max(x.shape[-3], 1), -3) for x in (key, value))
+    leading = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+
+    def folded(x: torch.Tensor, *sides: int) -> torch.Tensor:
+        """As [B, H, ...]."""
+        return x.expand(*leading, *sides).reshape(math.prod(leading[:-1]), math.prod(leading[-1:]), *sides)
+
+    q, k, v = (folded(x, *x.shape[-2:]).transpose(1, 2) for x in (query, key, value))
+    mask = None if attn_mask is None else folded(attn_mask, q.shape[1], k.shape[1])
+    out = attention(q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p).transpose(1, 2)
+    return out.reshape(*leading, *out.shape[2:])
 
 
 @arrays.accepted

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from portakern.ops.attention.problem import drop_threshold
-
 _WORD = 2**32 - 1
 
 
@@ -20,4 +18,5 @@ def kept(seed: torch.Tensor, sequence: int, shape: tuple[int, ...], dropout_p: f
     """For one sequence's [H, Tq, Tk] weights."""
     heads, queries, keys = (torch.arange(size, device=seed.device) for size in shape)
     of_query, of_key = _mix(_mix(seed + sequence)[:, None] + heads)[..., None]
-    return _mix(_mix(of_query ^ queries)[:, :, None] + _mix(of_key ^ keys)[:, None, :]) >= drop_threshold(dropout_p)
+    drawn = _mix(_mix(of_query ^ queries)[:, :, None] + _mix(of_key ^ keys)[:, None, :])
+    return drawn >= min(round(dropout_p * 2**32), _WORD)

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from portakern import arrays
-from portakern.ops.int8.weight import Int8Weight
+from portakern.weights import Int8Weight
 
 
 @arrays.accepted

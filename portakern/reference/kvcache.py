@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from portakern import arrays
-from portakern.flash_attn.options import scoring
 from portakern.reference.attention import attention
 from portakern.reference.rope import rope
 
@@ -34,7 +33,8 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    options = scoring(softmax_scale, causal, window_size, softcap, None)
+    options = dict[str, Any](scale=softmax_scale, causal=bool(causal), softcap=max(softcap, 0.0))
+    options["window"] = tuple(max(side, -1) for side in window_size)
     (batch, queries, heads, _), page_size = q.shape, k_cache.shape[1]
     rows = torch.arange(batch, device=q.device) if cache_batch_idx is None else cache_batch_idx
     table = rows[:, None] if block_table is None else block_table

@@ -8,8 +8,8 @@ import torch
 
 from portakern import reference
 from portakern.ops.attention import attention
-from portakern.ops.merge import merge_attention
-from portakern.ops.rope import rope
+from portakern.ops.attention.merge import merge_attention
+from portakern.ops.attention.rope import rope
 from portakern.suite.accuracy import error_share, require_equal
 from portakern.suite.attention_inputs import BF16, FP16, FP32, dense
 from portakern.suite.case import Cases, Scale, Trial

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from portakern import reference
-from portakern.ops.cache_append import cache_append
+from portakern.ops.attention.cache_append import cache_append
 from portakern.suite.accuracy import error_share, require_equal
 from portakern.suite.attention_inputs import BF16, FP16, FP32
 from portakern.suite.case import Cases, Scale, Trial, widened

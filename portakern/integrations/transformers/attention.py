@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -42,11 +43,13 @@ def attend(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """From [B, H, T, D] to [B, T, H, D]. A mask, where there is one, overrules `is_causal` and `sliding_window`."""
-    for name, why in _UNSUPPORTED.items():
-        if others.get(name) is not None and others[name] is not False:
-            raise NotImplementedError(f"attn_implementation='portakern' cannot take {name}: {why}. Use 'eager'")
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    if q.shape[0] != k.shape[0] and q.shape[0] == 1:  # learnt queries
+    for name in others:
+        if name in _UNSUPPORTED and others[name] is not None and others[name] is not False:
+            raise NotImplementedError(
+                f"attn_implementation='portakern' cannot take {name}: {_UNSUPPORTED[name]}. Use 'eager'"
+            )
+    q, k, v, (batch, _, queries, _) = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), query.shape
+    if batch == 1 and k.shape[0] != 1:  # learnt queries
         q = q.expand(k.shape[0], -1, -1, -1)
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
         raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together: give both or neither")
@@ -55,11 +58,11 @@ def attend(
     causal: bool | str = False
     if isinstance(attention_mask, Visibility):
         seen = attention_mask
-        if (q.shape[1], k.shape[1]) != seen.shape[2:]:
-            seen = seen.resized(q.shape[1], k.shape[1])
+        if (queries, keys := k.shape[1]) != seen.shape[2:]:
+            seen = seen.resized(queries, keys)
         if seen.last_packed is not None and cu_seq_lens_q is None and packing.are_token_positions(position_ids, q):
             seen = seen.packed_by(position_ids)
-        if seen.used_keys != k.shape[1]:
+        if seen.used_keys != keys:
             k, v = k[:, : seen.used_keys], v[:, : seen.used_keys]
         causal, window, blind = seen.causal, seen.window, seen.blind
         mask, key_counts = _beside(q, seen.mask), _beside(q, seen.key_counts)
@@ -71,29 +74,30 @@ def attend(
             is_causal = getattr(module, "is_causal", not hasattr(module, "config"))
         causal = bool(is_causal)
         window = (sliding_window - 1, sliding_window - 1) if isinstance(sliding_window, int) else sliding_window
-        if causal and cu_seq_lens_q is None and q.shape[1] > 1:
+        if causal and cu_seq_lens_q is None and queries > 1:
             causal = "top_left"  # as in SDPA; more keys than queries are then an empty static cache's free places
     else:
         window, mask = None, _given_mask(attention_mask, k.shape[1])
 
     if position_bias is not None:
         mask = _with_bias(mask, position_bias[..., : k.shape[1]])
-    options: dict[str, Any] = {"causal": causal, "window": window, "scale": scaling, "softcap": softcap, "sinks": s_aux}
-    options.update(dropout_p=dropout, deterministic=bool(deterministic))
-    if offsets[0] is None:
-        out = attention(q, k, v, mask=mask, kv_lens=key_counts, **options)
-    elif key_counts is None:
-        out = _attend_packed(q, k, v, _beside(q, offsets[0]), _beside(q, offsets[1]), mask, options)
-    else:
-        raise NotImplementedError("cu_seq_lens_q cannot go with a static cache that is in use")
+    function: Any = attention
+    if offsets[0] is not None:
+        function = functools.partial(_attend_packed, _beside(q, offsets[0]), _beside(q, offsets[1]))
+    out = function(
+        q, k, v, mask=mask, kv_lens=key_counts, causal=causal, window=window, scale=scaling, softcap=softcap,
+        sinks=s_aux, dropout_p=dropout, deterministic=deterministic,
+    )  # fmt: skip
     if blind is not None and s_aux is None:  # a sink takes all of a blind query's weight, with eager attention too
         out = _with_mean_values(out, _beside(q, blind), value)
     return out, None
 
 
 def _attend_packed(
-    q: Any, k: Any, v: Any, query_offsets: Any, key_offsets: Any, mask: Any, options: dict[str, Any]
+    query_offsets: Any, key_offsets: Any, q: Any, k: Any, v: Any, mask: Any, kv_lens: Any, **options: Any
 ) -> torch.Tensor:
+    if kv_lens is not None:
+        raise NotImplementedError("cu_seq_lens_q cannot go with a static cache that is in use")
     if mask is not None:  # which pk.attention takes only with dense batches
         numbers = packing.sequence_numbers(query_offsets, q), packing.sequence_numbers(key_offsets, k)
         return attention(q, k, v, mask=packing.kept_apart(mask, *numbers), **options)

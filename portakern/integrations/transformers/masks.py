@@ -73,6 +73,10 @@ def build(
     elif pattern.causal or (pattern.window is not None and (is_static or through_last_query != kv_length)):
         return in_full()
     padding = _padding(attention_mask, kv_offset, used_keys)
+    # Tokenizers give a mask even where nothing is padded. One look at it spares every layer the masked kernel.
+    # A static cache's steps run ahead of the device, and would be compiled again if the answer changed.
+    if padding is not None and not (is_static and q_length == 1) and _can_read(padding) and padding.all():
+        padding = None
     if padding is None and not pattern.causal and pattern.window is None:
         if q_length == 1:
             return None  # a lone query with no mask sees every key
@@ -90,8 +94,7 @@ def _padding(attention_mask: torch.Tensor | None, first: int, count: int) -> tor
     if attention_mask is None:
         return None
     keys = masking_utils.prepare_padding_mask(attention_mask, count, first)[:, None, None, first : first + count]
-    # Tokenizers give a mask even where nothing is padded. One look at it spares every layer the masked kernel.
-    return None if _can_read(keys) and keys.all() else keys.bool()
+    return keys.bool()
 
 
 def _blind_queries(pattern: patterns.Pattern, padding: torch.Tensor, places: torch.Tensor) -> torch.Tensor | None:

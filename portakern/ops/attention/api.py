@@ -12,8 +12,8 @@ from portakern.ops.attention import backward, forward, validation
 from portakern.ops.attention import options as parsing
 from portakern.ops.attention.options import Extras
 from portakern.ops.attention.problem import allows_tf32, keeps_residual
-from portakern.ops.op import Op, Plan
-from portakern.ops.operands import present
+from portakern.ops.op import Op
+from portakern.ops.plan import Plan
 
 
 def attention(
@@ -73,18 +73,13 @@ def attention(
         sinks, alibi_slopes = _as_float("sinks", sinks), _as_float("alibi_slopes", alibi_slopes)
         checks.constant("alibi_slopes", alibi_slopes, "pass the bias as an additive mask to learn it")
     seed = None
-    if options.dropout_p > 0:
+    if dropout_p:
         checks.dense("q", q)
         seed = draw_seed(q.device)
 
-    # The lse is still defined.
-    has_no_values = isinstance(v, torch.Tensor) and not v.is_nested and v.shape[-1:] == (0,)
-    if has_no_values:
-        v = torch.nn.functional.pad(v, (0, 1))
-    indices = (cu_seqlens_q, cu_seqlens_k, kv_lens, block_table)
-    out, lse, _ = _op.call(q, k, v, mask, sinks, alibi_slopes, seed, *indices, *options)
-    if has_no_values:
-        out = out[..., :0]
+    out, lse, _ = _op.call(
+        q, k, v, mask, sinks, alibi_slopes, seed, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table, *options
+    )
     return (out, lse) if return_lse else out
 
 
@@ -115,9 +110,16 @@ def _fake(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor 
     return q.new_empty(out_shape), lse, torch.empty_like(lse) if keeps_residual(q, mask) else None
 
 
-def _plan_backward(*arguments: Any) -> Plan:
+def _plan_backward(plan: Plan, *arguments: Any) -> Any:
     count = len(backward.Saved._fields)
-    return backward.plan(backward.Saved(*arguments[:count]), *parsing.split(arguments[count + 1 :]), arguments[count])
+    saved, wants_mask = backward.Saved(*arguments[:count]), arguments[count]
+    return backward.gradients(plan, saved, *parsing.split(arguments[count + 1 :]), wants_mask)
+
+
+def _check_backward(q: Any, k: Any, v: Any, *rest: Any) -> None:
+    extras, _ = parsing.split(rest[len(backward.Saved._fields) - 2 :])
+    validation.check(q, k, v, extras)
+    backward.check(q, v, extras)
 
 
 def _fake_backward(*arguments: Any) -> Any:
@@ -125,26 +127,28 @@ def _fake_backward(*arguments: Any) -> Any:
     return [None if x is None else x.new_empty(x.shape) for x in (*arguments[:3], mask if wants_mask else None, sinks)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
-    extras, ctx.options = parsing.split(inputs[3:])
-    ctx.save_for_backward(*inputs[:3], *output, *extras)
-    ctx.mark_non_differentiable(*present(output[2]))
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    tensors, (out, lse, residual) = 3 + len(Extras._fields), output
+    if residual is not None:
+        ctx.mark_non_differentiable(residual)
+        residual = residual if keeps_residual(inputs[0], inputs[3]) else None
+    ctx.options = inputs[tensors:]
+    ctx.save_for_backward(out, lse, residual, *inputs[:tensors])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, out_gradient: Any, lse_gradient: Any, _: Any) -> tuple[Any, ...]:
-    q, k, v, out, lse, residual, *rest = ctx.saved_tensors
-    extras, wants_mask = Extras(*rest), ctx.needs_input_grad[3]
-    backward.check(q, v, extras)
+    (out, lse, residual, q, k, v, *extras), wanted = ctx.saved_tensors, ctx.needs_input_grad
     out_gradient = torch.zeros_like(out) if out_gradient is None else out_gradient
-    saved = (q, k, v, out, lse, residual if keeps_residual(q, extras.mask) else None, out_gradient, lse_gradient)
-    gradients = _backward_op.call(*saved, wants_mask, *extras, *ctx.options)
-    return tuple(gradients[n] if wanted else None for n, wanted in enumerate(ctx.needs_input_grad))
+    dq, dk, dv, mask, sinks = _backward_op.call(
+        q, k, v, out, lse, residual, out_gradient, lse_gradient, wanted[3], *extras, *ctx.options
+    )
+    return dq, dk, dv, mask if wanted[3] else None, sinks if wanted[4] else None, *(None,) * (len(wanted) - 5)
 
 
 _op = Op(
     f"attention(Tensor q, Tensor k, Tensor v, {parsing.SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    lambda q, k, v, *rest: forward.plan(q, k, v, *parsing.split(rest)),
+    lambda plan, q, k, v, *rest: forward.attend(plan, q, k, v, *parsing.split(rest)),
     _fake,
     check=_check,
     check_values=_check_values,
@@ -159,5 +163,6 @@ _backward_op = Op(
     f"Tensor? lse_gradient, bool wants_mask, {parsing.SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _plan_backward,
     _fake_backward,
+    check=_check_backward,
     switches=lambda q: (allows_tf32(q.dtype), torch.are_deterministic_algorithms_enabled()),
 )

@@ -1,23 +1,21 @@
-"""Plans and launches attention's backward pass."""
+"""Plans attention's backward pass."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from portakern import dispatch
 from portakern.kernel import Kernel
 from portakern.ops import checks, partial_sums, templates
 from portakern.ops.attention import tiles as tiling
 from portakern.ops.attention import validation
-from portakern.ops.attention.mask_lists import MaskLists
+from portakern.ops.attention.mask_lists import visible_tiles
 from portakern.ops.attention.options import Extras, Options
-from portakern.ops.attention.problem import Problem, by_head, sequence_tensors
-from portakern.ops.op import Plan
-from portakern.ops.operands import Sources
+from portakern.ops.attention.problem import Problem, by_head
+from portakern.ops.operands import as_source
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
 from portakern.targets import Target
 
@@ -79,88 +77,77 @@ class Kernels:
         )
 
 
-class _Buffers(NamedTuple):
-    q_gradient: torch.Tensor
-    k_gradient: torch.Tensor
-    v_gradient: torch.Tensor
-    mask_gradient: torch.Tensor | None
-    sink_gradient: torch.Tensor | None
-    statistics: torch.Tensor
-    query_sums: torch.Tensor
-
-
-def plan(saved: Saved, extras: Extras, options: Options, wants_mask: bool) -> Plan:
-    """It gives the gradients of q, k, v, the mask and the sinks."""
+def gradients(plan: Plan, saved: Saved, extras: Extras, options: Options, wants_mask: bool) -> list[Any]:
+    """Those of q, k, v, the mask and the sinks."""
+    q, k, v, mask = *saved[:3], extras.mask
+    if v.shape[-1] == 0:  # the lse still has gradients
+        wide_v, out = (plan.fill(plan.empty((*x.shape[:-1], 1), v.dtype)) for x in (v, saved.out))
+        padded = saved._replace(v=wide_v, out=out, out_gradient=out)
+        dq, dk, _, *rest = gradients(plan, padded, extras, options, wants_mask)
+        return [dq, dk, plan.empty(v.shape, v.dtype), *rest]
     repeatable = options.repeatable or torch.are_deterministic_algorithms_enabled()
-    q, k, v = saved[:3]
-    validation.check(q, k, v, extras)
-    check(q, v, extras)
-    site, problem = dispatch.site_of(q.device), Problem(q, k, v, extras, options)
-    wants_shift = wants_mask and _mask_only_shifts(extras)
-    wants_mask = wants_mask and not wants_shift
-    kernels = Kernels(problem, site.target, site.device.multiprocessors, wants_mask)
+    problem, wants_shift = Problem(q, k, v, extras, options), wants_mask and _mask_only_shifts(extras)
+    wants_scores = wants_mask and not wants_shift
+    kernels = Kernels(problem, plan.site.target, plan.site.device.multiprocessors, wants_scores)
     tiles, rows = kernels.tiles, (problem.batch, problem.heads, problem.queries)
     slots, slices = problem.slots(problem.queries, tiles.queries), tiles.head_size // tiles.slice
     most_slots = max(slots, problem.slots(problem.keys, tiles.keys))
     checks.length("attention's number of tiles", problem.batch * problem.heads * most_slots * slices)
-    empty, dtype, shapes = site.empty, q.dtype, [tuple(x.shape) for x in (q, k, v)]
-    shapes[1:] = [(*shape[:-2], shape[-2] * kernels.parts, shape[-1]) for shape in shapes[1:]]
-    statistics_shape = (*rows[:2], slots * problem.statistic_rows, tiles.queries)
-    sums_shape = (*rows[:2], slots, tiles.queries * tiles.head_size)
-    has_sinks, mask_shape = extras.sinks is not None, None
-    if wants_mask and extras.mask is not None:
-        # Where the mask is broadcast, blocks add to one element in no fixed order.
-        mask_shape = tuple(problem.expanded(extras.mask).shape if repeatable else extras.mask.shape)
 
-    new_dq, new_dk, new_dv = (site.allocator(shape, dtype) for shape in shapes)
-    new_statistics, new_sums = (site.allocator(shape, torch.float32) for shape in (statistics_shape, sums_shape))
+    dq = plan.empty(q.shape, q.dtype)
+    dk, dv = (plan.empty((*x.shape[:-2], x.shape[-2] * kernels.parts, x.shape[-1]), q.dtype) for x in (k, v))
+    d_sinks = None if extras.sinks is None else plan.empty(rows, torch.float32)
+    d_mask = None
+    if wants_scores and mask is not None:  # where it is broadcast, blocks add to one element in no fixed order
+        d_mask = plan.fill(plan.empty((problem.expanded(mask) if repeatable else mask).shape, torch.float32))
+    statistics = plan.empty((*rows[:2], slots * problem.statistic_rows, tiles.queries), torch.float32)
+    query_sums = plan.empty((*rows[:2], slots, tiles.queries * tiles.head_size), torch.float32)
 
-    def allocate() -> _Buffers:
-        mask = None if mask_shape is None else empty(mask_shape, dtype=torch.float32).zero_()
-        sinks = empty(rows, dtype=torch.float32) if has_sinks else None
-        return _Buffers(new_dq(), new_dk(), new_dv(), mask, sinks, new_statistics(), new_sums())
-
-    buffers = allocate()
-    outputs = Sources(by_head, saved.out, saved.out_gradient)
-    inputs = Sources(by_head, k, v, q)
-    out, out_gradient = outputs.viewed(saved.out, saved.out_gradient)
-    per_query = {name: x if x is None or x.dim() == 3 else x[None] for name, x in _per_query(saved).items()}
+    out, out_gradient = (as_source(plan, by_head(x)) for x in (saved.out, saved.out_gradient))
+    lse, residual, lse_gradient = (x if x is None or x.dim() == 3 else x[None] for x in (*saved[4:6], saved[7]))
     sequences, blocks = problem.sequence_arguments(), rows[0] * rows[1] * slots
-    prepare = kernels.prepare().prepare(
-        out=out, out_gradient=out_gradient, **per_query, sinks=extras.sinks, statistics=buffers.statistics,
-        query_sums=buffers.query_sums, sink_gradient=buffers.sink_gradient, **sequences, grid=blocks,
+    plan.launch(
+        kernels.prepare(), out=out, out_gradient=out_gradient, lse=lse, residual=residual, lse_gradient=lse_gradient,
+        sinks=extras.sinks, statistics=statistics, query_sums=query_sums, sink_gradient=d_sinks, **sequences,
+        grid=blocks,
     )  # fmt: skip
-    sources = dict(zip("kvq", inputs.viewed(k, v, q), strict=True), out_gradient=out_gradient)
-    passes = [(True, False), (False, True)] if repeatable else [(True, True)]
-    mains = [_Pass(site, problem, kernels, sources, buffers, *aims) for aims in passes]
-    finish = kernels.finish().prepare(
-        query_sums=buffers.query_sums, q_gradient=by_head(buffers.q_gradient), **sequences,
+    tensors = dict(
+        {name: as_source(plan, by_head(x)) for name, x in zip("qkv", (q, k, v), strict=True)},
+        out_gradient=out_gradient, statistics=statistics, query_sums=query_sums, k_gradient=by_head(dk),
+        v_gradient=by_head(dv),
+    )  # fmt: skip
+    for aims in [(True, False), (False, True)] if repeatable else [(True, True)]:
+        _main_pass(plan, problem, kernels, tensors, d_mask, *aims)
+    plan.launch(
+        kernels.finish(), query_sums=query_sums, q_gradient=by_head(dq), **sequences,
         scale=0.0 if _queries_only_shift(saved, extras) else problem.scale, grid=(blocks, slices),
     )  # fmt: skip
 
-    sum_keys, sum_values = (_summing(site, gradient, kernels.parts) for gradient in buffers[1:3])
+    if wants_shift:
+        d_mask = plan.call(lambda x, *given: _like(x, _gradient_of_shift(*given)), mask, saved.lse, saved.lse_gradient)
+    elif d_mask is not None:
+        d_mask = plan.call(_like, mask, d_mask)
+    d_sinks = None if d_sinks is None else plan.call(lambda by_row: by_row.sum((0, 2)), d_sinks)
+    return [dq, _summed(plan, dk, kernels.parts), _summed(plan, dv, kernels.parts), d_mask, d_sinks]
 
-    def run(*tensors: Any) -> list[torch.Tensor | None]:
-        saved, extras = Saved._make(tensors[: len(Saved._fields)]), Extras._make(tensors[len(Saved._fields) :])
-        buffers, indices = allocate(), sequence_tensors(extras)
-        out, out_gradient = outputs(saved.out, saved.out_gradient)
-        prepare(
-            out=out, out_gradient=out_gradient, **_per_query(saved), sinks=extras.sinks, statistics=buffers.statistics,
-            query_sums=buffers.query_sums, sink_gradient=buffers.sink_gradient, **indices,
-        )  # fmt: skip
-        sources = dict(zip("kvq", inputs(saved.k, saved.v, saved.q), strict=True), out_gradient=out_gradient)
-        for main in mains:
-            main(sources, buffers, extras)
-        finish(query_sums=buffers.query_sums, q_gradient=buffers.q_gradient, **indices)
 
-        mask, sinks = _gradient_of_shift(saved) if wants_shift else buffers.mask_gradient, buffers.sink_gradient
-        if mask is not None and extras.mask is not None:
-            mask = mask.sum_to_size(extras.mask.shape).to(extras.mask.dtype)
-        dq, dk, dv = buffers[:3]
-        del buffers  # the fp32 sums make room for what follows
-        return [dq, sum_keys(dk), sum_values(dv), mask, None if sinks is None else sinks.sum((0, 2))]
-
-    return run
+def _main_pass(
+    plan: Plan, problem: Problem, kernels: Kernels, tensors: dict[str, Any], d_mask: Any, for_keys: bool,
+    for_queries: bool,
+) -> None:  # fmt: skip
+    tiles, group = kernels.tiles, problem.group // kernels.parts if for_keys else 1
+    lists = visible_tiles(plan, problem, tiles.queries, tiles.keys, group, for_keys) if kernels.lists_mask else None
+    heads = problem.kv_heads * kernels.parts if for_keys else problem.heads
+    slots = problem.slots(problem.keys, tiles.keys) if for_keys else problem.slots(problem.queries, tiles.queries)
+    jobs_per_head = slots * (tiles.head_size // tiles.slice)
+    passed_bytes = group * problem.usual_queries * tiles.head_size * (2 * problem.dtype.itemsize + 4)
+    # Additions to dQ that miss the cache cost more than uneven ends do.
+    section = problem.section(plan.site, passed_bytes, heads, jobs_per_head, least_rounds=1)
+    plan.launch(
+        kernels.main(for_keys, for_queries), **tensors, mask_lists=lists, **problem.sequence_arguments(),
+        mask_gradient=None if d_mask is None else problem.expanded(d_mask), **problem.scoring_arguments(),
+        batch=problem.batch, heads=heads, slots=slots, section=section, jobs=problem.batch * heads * jobs_per_head,
+    )  # fmt: skip
 
 
 def _queries_only_shift(saved: Saved, extras: Extras) -> bool:
@@ -173,53 +160,19 @@ def _mask_only_shifts(extras: Extras) -> bool:
     return extras.mask is not None and math.prod(extras.mask.shape[-1:]) == 1 and extras.sinks is None
 
 
-def _gradient_of_shift(saved: Saved) -> torch.Tensor:
+def _gradient_of_shift(lse: torch.Tensor, lse_gradient: torch.Tensor | None) -> torch.Tensor:
     """Such a mask's, as [B, H, Tq, 1]. Summed over the keys, the kernel's would be rounding noise."""
-    of_rows = 0 * saved.lse + (0 if saved.lse_gradient is None else saved.lse_gradient)  # a NaN stays one
-    return of_rows.masked_fill(saved.lse == -math.inf, 0).unsqueeze(-1)
+    of_rows = 0 * lse + (0 if lse_gradient is None else lse_gradient)  # a NaN stays one
+    return of_rows.masked_fill(lse == -math.inf, 0).unsqueeze(-1)
 
 
-def _summing(site: dispatch.Site, example: torch.Tensor, parts: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    """What sums a gradient that has `parts` heads for each key head."""
+def _like(mask: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    return gradient.sum_to_size(mask.shape).to(mask.dtype)
+
+
+def _summed(plan: Plan, gradient: torch.Tensor, parts: int) -> torch.Tensor:
+    """From a gradient that has `parts` heads for each key head."""
     if parts == 1:
-        return lambda gradient: gradient
-    shape, dtype = (*example.shape[:-2], example.shape[-2] // parts, example.shape[-1]), example.dtype
-    rows = example.flatten(0, -2).unflatten(0, (math.prod(shape[:-1]), parts))
-    return partial_sums.prepare(site, rows, shape, dtype)
-
-
-def _per_query(saved: Saved) -> dict[str, Any]:
-    return {"lse": saved.lse, "residual": saved.residual, "lse_gradient": saved.lse_gradient}
-
-
-class _Pass:
-    """One launch of the main kernel."""
-
-    def __init__(
-        self, site: dispatch.Site, problem: Problem, kernels: Kernels, sources: dict[str, Any], buffers: _Buffers,
-        for_keys: bool, for_queries: bool,
-    ) -> None:  # fmt: skip
-        tiles, group = kernels.tiles, problem.group // kernels.parts if for_keys else 1
-        lists = MaskLists(site, problem, tiles.queries, tiles.keys, group, for_keys) if kernels.lists_mask else None
-        heads = problem.kv_heads * kernels.parts if for_keys else problem.heads
-        slots = problem.slots(problem.keys, tiles.keys) if for_keys else problem.slots(problem.queries, tiles.queries)
-        jobs_per_head = slots * (tiles.head_size // tiles.slice)
-        passed_bytes = group * problem.usual_queries * tiles.head_size * (2 * problem.dtype.itemsize + 4)
-        # Additions to dQ that miss the cache cost more than uneven ends do.
-        section = problem.section(site, passed_bytes, heads, jobs_per_head, least_rounds=1)
-        mask_gradient = None if buffers.mask_gradient is None else problem.expanded(buffers.mask_gradient)
-        self._launch = kernels.main(for_keys, for_queries).prepare(
-            **sources, statistics=buffers.statistics, k_gradient=by_head(buffers.k_gradient),
-            v_gradient=by_head(buffers.v_gradient), query_sums=buffers.query_sums, mask_gradient=mask_gradient,
-            mask_lists=lists and lists.example(), **problem.sequence_arguments(), **problem.scoring_arguments(),
-            batch=problem.batch, heads=heads, slots=slots, section=section, jobs=problem.batch * heads * jobs_per_head,
-        )  # fmt: skip
-        self._lists = lists
-
-    def __call__(self, sources: dict[str, Any], buffers: _Buffers, extras: Extras) -> None:
-        self._launch(
-            **sources, statistics=buffers.statistics, k_gradient=buffers.k_gradient, v_gradient=buffers.v_gradient,
-            query_sums=buffers.query_sums, mask_gradient=buffers.mask_gradient,
-            mask_lists=self._lists(extras.mask) if self._lists else None, **sequence_tensors(extras), mask=extras.mask,
-            slopes=extras.alibi_slopes, seed=extras.seed,
-        )  # fmt: skip
+        return gradient
+    shape = (*gradient.shape[:-2], gradient.shape[-2] // parts, gradient.shape[-1])
+    return partial_sums.summed(plan, gradient.view(math.prod(shape[:-1]), parts, shape[-1]), shape, gradient.dtype)

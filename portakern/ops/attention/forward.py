@@ -1,4 +1,4 @@
-"""Plans and launches attention's forward pass."""
+"""Plans attention's forward pass."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from portakern import dispatch
 from portakern.arguments import VECTOR_BYTES
 from portakern.kernel import Kernel
-from portakern.ops import checks, merge, templates
+from portakern.ops import checks, templates
+from portakern.ops.attention import merge
 from portakern.ops.attention import tiles as tiling
-from portakern.ops.attention.mask_lists import MaskLists
+from portakern.ops.attention.mask_lists import visible_tiles
 from portakern.ops.attention.options import Extras, Options
 from portakern.ops.attention.problem import Problem, by_head
-from portakern.ops.op import Plan
-from portakern.ops.operands import Sources
+from portakern.ops.operands import as_source
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, range_top
 from portakern.targets import Target
 
@@ -97,75 +97,48 @@ def _splits(jobs: int, at_once: int, steps: int) -> int:
     return best if cost(best) < 0.85 * cost(1) else 1
 
 
-def plan(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options) -> Plan:
-    """It gives the output, the lse, and what rounding took from the lse if the backward pass needs that."""
+def attend(plan: Plan, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options) -> Results:
+    """The output, the lse, and what rounding took from the lse if the backward pass needs that."""
+    if v.shape[-1] == 0:  # the lse is still defined
+        out, lse, residual = attend(plan, q, k, plan.fill(plan.empty((*v.shape[:-1], 1), v.dtype)), extras, options)
+        return plan.empty((*out.shape[:-1], 0), out.dtype), lse, residual
     varies = key_range(q, k, v, *extras) is not None
-    site, problem = dispatch.site_of(q.device), Problem(q, k, v, extras, options, varies)
-    dtype, (out_shape, lse_shape) = q.dtype, result_shapes(q, v)
-    new_out, new_lse = site.allocator(out_shape, dtype), site.allocator(lse_shape, torch.float32)
-
-    def results() -> Results:
-        return new_out(), new_lse(), new_lse() if keeps_residual else None
-
-    keeps_residual = problem.keeps_residual
-    if 0 in lse_shape:
-        return lambda *_: results()
+    site, problem, (out_shape, lse_shape) = plan.site, Problem(q, k, v, extras, options, varies), result_shapes(q, v)
+    out, lse = plan.empty(out_shape, q.dtype), plan.empty(lse_shape, torch.float32)
+    residual = plan.empty(lse_shape, torch.float32) if problem.keeps_residual else None
+    if lse.numel() == 0:
+        return out, lse, residual
     choice = Choice(problem, site.target, site.device.multiprocessors)
     tiles, splits, rows = choice.tiles, choice.splits, (problem.batch, problem.heads, problem.queries)
     jobs_per_head = choice.slots * splits * choice.slices
     jobs = problem.batch * choice.heads * jobs_per_head
     checks.length("attention's number of tiles", jobs)
 
-    out, *statistics = results()
-    final = [by_head(out), *(None if values is None else values.view(rows) for values in statistics)]
-    written, merge_splits = final, None
+    written = final = [by_head(out), lse.view(rows), None if residual is None else residual.view(rows)]
     if splits > 1:
-        shape = (splits * rows[0], *rows[1:])
-        new_outs, new_lses = (site.allocator(shape + last, torch.float32) for last in (out_shape[-1:], ()))
-        written = [new_outs(), new_lses(), new_lses()]
-        parts = [_by_part(x, splits) for x in written]
-        merge_splits = merge.prepare(merge.kernel_for_splits(dtype), parts, final)
-
-    lists = MaskLists(site, problem, tiles.queries, tiles.keys) if choice.lists_mask else None
-    sources = Sources(by_head, q, k, v)
-    kv_bytes = problem.usual_keys * (problem.head_size + problem.value_size) * dtype.itemsize
+        written = [plan.empty((splits * rows[0], *rows[1:], *last), torch.float32) for last in (out_shape[-1:], (), ())]
+    kv_bytes = problem.usual_keys * (problem.head_size + problem.value_size) * q.itemsize
     section = problem.section(site, kv_bytes, choice.heads, jobs_per_head, problem.group // choice.heads_in_tile)
-    q, k, v = sources.viewed(q, k, v)
+    q, k, v = (as_source(plan, by_head(x)) for x in (q, k, v))
     if choice.one_query:  # its heads are then a plain matrix, which loads faster than gathered rows
         q = q.squeeze(2).unflatten(1, (-1, problem.group))
-    launch = choice.kernel().prepare(
-        q=q, k=k, v=v, out=written[0], lse=written[1], residual=written[2], sinks=extras.sinks,
-        pages=extras.block_table, mask_lists=lists and lists.example(), **problem.sequence_arguments(),
-        **problem.scoring_arguments(), batch=problem.batch, heads=choice.heads, slots=choice.slots, section=section,
-        splits=splits, jobs=jobs, varying=_VARYING if varies else (),
+    plan.launch(
+        choice.kernel(), q=q, k=k, v=v, out=written[0], lse=written[1], residual=written[2], sinks=extras.sinks,
+        pages=extras.block_table, **problem.sequence_arguments(), **problem.scoring_arguments(),
+        mask_lists=visible_tiles(plan, problem, tiles.queries, tiles.keys) if choice.lists_mask else None,
+        batch=problem.batch, heads=choice.heads, slots=choice.slots, section=section, splits=splits, jobs=jobs,
+        varying=(_VARYING, _lengths) if varies else None,
     )  # fmt: skip
-
-    def run(
-        q: Any, k: Any, v: Any, mask: Any, sinks: Any, slopes: Any, seed: Any, query_offsets: Any, key_offsets: Any,
-        key_counts: Any, pages: Any,
-    ) -> Results:  # fmt: skip
-        final = results()
-        out, lse, residual = (new_outs(), new_lses(), new_lses()) if merge_splits else final
-        lengths = _lengths(k, v, mask, rows) if varies else None
-        if sources.copies:
-            q, k, v = sources.viewed(q, k, v)
-        launch(
-            q=q, k=k, v=v, out=out, lse=lse, residual=residual, sinks=sinks, pages=pages,
-            mask_lists=lists(mask) if lists else None, query_offsets=query_offsets, key_offsets=key_offsets,
-            key_counts=key_counts, mask=mask, slopes=slopes, seed=seed, varying=lengths,
-        )  # fmt: skip
-        if merge_splits:
-            merge_splits(outs=out, lses=lse, residuals=residual, out=final[0], lse=final[1], residual=final[2])
-        return final
-
-    return run
+    if splits > 1:
+        merge.merge_splits(plan, [_by_part(x, splits) for x in written], final)
+    return out, lse, residual
 
 
-def _lengths(k: torch.Tensor, v: torch.Tensor, mask: Any, rows: tuple[int, int, int]) -> tuple[Any, ...]:
+def _lengths(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, *others: Any) -> tuple[Any, ...]:
     """The values of _VARYING, with k and v as `by_head` would view them."""
     B, keys, heads, D = k.shape
     (k0, k1, k2, _), (v0, v1, v2, _) = k.stride(), v.stride()
-    of_mask = None if mask is None else ((*rows, keys), mask.expand(*rows, keys).stride())
+    of_mask = None if mask is None else (shape := (B, q.shape[2], 1, keys), mask.expand(shape).stride())
     return keys, ((B, heads, keys, D), (k0, k2, k1, 1)), ((B, heads, keys, v.shape[3]), (v0, v2, v1, 1)), of_mask
 
 

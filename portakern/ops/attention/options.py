@@ -51,14 +51,17 @@ def split(arguments: tuple[Any, ...]) -> tuple[Extras, Options]:
     return Extras(*arguments[: len(Extras._fields)]), Options(*arguments[len(Extras._fields) :])
 
 
-def parse(causal: Any, scale: Any, window: Any, softcap: Any, dropout_p: Any, deterministic: Any = False) -> Options:
+def parse(causal: Any, scale: Any, window: Any, softcap: Any, dropout_p: Any, deterministic: Any = False) -> Any:
+    """The fields of Options, as a plain tuple."""
     if causal not in (False, True, "bottom_right", "top_left"):
         raise ValueError(f"causal must be False, True, 'bottom_right' or 'top_left', got {causal!r}")
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window(window)
-    scale = None if scale is None else checks.number("scale", scale, -math.inf, math.inf)
+    if scale is not None and not (type(scale) is float and -math.inf < scale < math.inf):  # which is quicker to see
+        scale = checks.number("scale", scale, -math.inf, math.inf)
     softcap = 0.0 if softcap is None else checks.number("softcap", softcap, 0, math.inf)
-    dropout_p = checks.number("dropout_p", dropout_p, 0, 1)
-    return Options(left, 0 if causal else right, causal == "top_left", scale, softcap, dropout_p, bool(deterministic))
+    if type(dropout_p) is not float or dropout_p != 0:
+        dropout_p = checks.number("dropout_p", dropout_p, 0, 1)
+    return left, 0 if causal else right, causal == "top_left", scale, softcap, dropout_p, bool(deterministic)
 
 
 def _integer(value: Any) -> Any:

@@ -131,7 +131,8 @@ class Problem:
         widest = max(self.queries, self._most_keys)
         left, right = (widest if side == UNBOUNDED else min(side, widest) for side in self.options[:2])
         sizes = {"queries": self.queries, "keys": self.keys, "left": left, "right": right}
-        return {**sequence_tensors(self.extras), **sizes, "top_left": self.options.top_left}
+        offsets = {"query_offsets": self.extras.cu_seqlens_q, "key_offsets": self.extras.cu_seqlens_k}
+        return {**offsets, "key_counts": self.extras.kv_lens, **sizes, "top_left": self.options.top_left}
 
     def scoring_arguments(self) -> dict[str, Any]:
         mask, slopes = self.extras.mask, self.extras.alibi_slopes
@@ -154,7 +155,3 @@ class Problem:
 
 def drop_threshold(dropout_p: float) -> int:
     return min(round(dropout_p * 2**32), 2**32 - 1)
-
-
-def sequence_tensors(extras: Extras) -> dict[str, torch.Tensor | None]:
-    return {"query_offsets": extras.cu_seqlens_q, "key_offsets": extras.cu_seqlens_k, "key_counts": extras.kv_lens}

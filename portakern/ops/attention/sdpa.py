@@ -25,21 +25,7 @@ def scaled_dot_product_attention(
     """A drop-in for torch's: [..., H, T, D] tensors whose leading dimensions broadcast, and top-left causal masks."""
     if checks.has_arrays(query, key, value, attn_mask):
         return arrays.call_with_tensors(scaled_dot_product_attention, **locals())
-    return in_torch_layout(attention, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-
-
-def in_torch_layout(
-    attend: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Any,
-    dropout_p: float,
-    is_causal: bool,
-    scale: Any,
-    enable_gqa: bool,
-) -> Any:
-    """Calls `attend`, which is `pk.attention` or its twin."""
+    mask = attn_mask
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.dense(name, tensor)
         if tensor.dim() < 2:
@@ -53,7 +39,7 @@ def in_torch_layout(
         if mask is not None:
             checks.broadcasts("attn_mask", mask, (*query.shape[:3], key.shape[2]), "[..., H, Tq, Tk]")
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        return attend(q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p).transpose(1, 2)
+        return attention(q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p).transpose(1, 2)
 
     query, key, value = autocast.factors(query, key, value)  # a cast after broadcasting would copy the repeats
     rank = max(query.dim(), key.dim(), value.dim())
@@ -76,7 +62,7 @@ def in_torch_layout(
             mask = _with_rank(mask, q.dim())
             mask = mask.flatten(0, -4) if math.prod(mask.shape[:-3]) == 1 else folded(mask, mask.shape[-3])
     q, k, v = (folded(tensor, count).transpose(1, 2) for tensor, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
-    out = attend(q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p).transpose(1, 2)
+    out = attention(q, k, v, causal=causal, scale=scale, mask=mask, dropout_p=dropout_p).transpose(1, 2)
     return out.unflatten(0, batch) if rank > 4 else out[(0,) * (4 - rank)]
 
 

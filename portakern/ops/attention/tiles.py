@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -18,6 +19,12 @@ from portakern.targets import Target
 FEW_ROWS = 64  # up to here a tile is mostly idle, and the memory sets the pace
 _LONG_ROWS = 1024  # from here on, a tall tile's unused rows matter little
 _MOST_SUMS = 192  # in a lane's registers
+_SMALL_HEAD, _USUAL_HEAD, _WIDE_HEAD = 64, 128, 256
+_HEAD_GRAIN = 32
+_WAVE_ROWS = 16  # the fewest that a wave multiplies
+_SHORT_SECOND_ROUND = 1.75  # jobs for each multiprocessor
+_FITS = "It is the largest tile whose sums fit in the registers"
+_DECODE_STAGES = 3  # of usual heads; enough bytes on their way to hide the memory's latency
 
 
 @dataclass(frozen=True)
@@ -84,77 +91,93 @@ def backward_tiles(target: Target, problem: Problem) -> BackwardTiles:
 
 
 def _chosen(
-    kind: str, target: Target, problem: Problem, tilings: Iterator[_Tiles],
+    kind: str, target: Target, problem: Problem, tilings: Iterator[tuple[_Tiles, str]],
     candidates: Callable[[Target, _Tiles], Iterator[_Tiles]],
 ) -> _Tiles:  # fmt: skip
     def size(tiles: _Tiles) -> int:
         return tiles.config(problem, target)["shared_bytes"]
 
-    ruled = first_that_fits(tilings, size, target)
+    reasons = dict(tilings)
+    ruled = first_that_fits(reasons, size, target)
+    tuning.explain(
+        lambda: (
+            f"{kind}, {problem.dtype} D={problem.head_size} on {target.name}: {tuning.described(ruled)}. "
+            f"{reasons[ruled]}. {list(reasons).index(ruled)} better tilings exceed {target.shared_limit} bytes."
+        )
+    )
     if problem.has_costly_scores or problem.dtype.itemsize == 4:  # these need other registers than a tuned call did
         return ruled
     return tuning.choose(kind, target, "16-bit", ruled, lambda: that_fit(candidates(target, ruled), size, target))
 
 
-def _forward_tilings(target: Target, problem: Problem, rows: int, multiprocessors: int) -> Iterator[ForwardTiles]:
-    """The best first."""
-    is_float = problem.dtype.itemsize == 4
-    widest = 128 if target.bulky_operands or is_float else 256
+def _forward_tilings(
+    target: Target, problem: Problem, rows: int, multiprocessors: int
+) -> Iterator[tuple[ForwardTiles, str]]:
+    """The best first, each with its reason."""
+    is_float, is_plain = problem.dtype.itemsize == 4, not problem.has_costly_scores
+    widest = _USUAL_HEAD if target.bulky_operands or is_float else _WIDE_HEAD
     slices = max(ceil_div(problem.value_size, widest), 1)
-    head = round_up(problem.head_size, 32)
-    value = max(round_up(ceil_div(problem.value_size, slices), 32), 32)
+    head = round_up(problem.head_size, _HEAD_GRAIN)
+    value = max(round_up(ceil_div(problem.value_size, slices), _HEAD_GRAIN), _HEAD_GRAIN)
+    tiles, is_small = functools.partial(ForwardTiles, head, value), max(head, value) <= _SMALL_HEAD
 
     if target.asynchronous_products and not is_float:
-        keys = 128 if value <= 128 and not problem.has_costly_scores else 64
+        keys = 128 if value <= _USUAL_HEAD and is_plain else 64
         if rows <= FEW_ROWS:
-            stages = 6 if max(head, value) <= 64 else 3
+            stages = _DECODE_STAGES * (2 if is_small else 1)
             rounds = problem.sequences * problem.heads / problem.group / multiprocessors
-            if 1 < rounds < 1.75 and max(head, value) <= 128 and not problem.has_costly_scores:
-                # A second round would leave the memory idle, so two smaller blocks share each multiprocessor.
-                yield ForwardTiles(head, value, 64, 64, 4, stages=2 * stages // 3, resident=2)
-            yield ForwardTiles(head, value, 64, 64, 4, stages)
+            if 1 < rounds < _SHORT_SECOND_ROUND and max(head, value) <= _USUAL_HEAD and is_plain:
+                shared = tiles(queries=64, keys=64, waves=4, stages=2 * stages // 3, resident=2)
+                yield shared, "A second round would leave the memory idle, so two blocks share each multiprocessor"
+            yield tiles(queries=64, keys=64, waves=4, stages=stages), "With few rows, the memory sets the pace"
         else:
             is_large = rows >= _LONG_ROWS and problem.sequences * problem.heads * rows >= _LONG_ROWS * multiprocessors
-            if is_large and max(head, value) <= 64 and not (problem.has_costly_scores or problem.rescores):
-                # The softmax sets the pace, and a third group of waves hides more of it.
-                yield ForwardTiles(head, value, 192, keys, 12, stages=3, query_stages=2)
-            yield ForwardTiles(head, value, 128, keys, 8, stages=3, query_stages=2)  # small heads have short jobs
-            yield from (ForwardTiles(head, value, 128, n, 8, stages=2) for n in (keys, 64))
-        yield from (ForwardTiles(head, value, 64, n, 4, stages=2) for n in (64, 32, 16))
+            if is_large and is_small and is_plain and not problem.rescores:
+                tall = tiles(queries=192, keys=keys, waves=12, stages=3, query_stages=2)
+                yield tall, "The softmax sets the pace, and a third group of waves hides more of it"
+            deep = tiles(queries=128, keys=keys, waves=8, stages=3, query_stages=2)
+            yield deep, "Small heads have short jobs, so the next one's queries load early"
+            for n in (keys, 64):
+                yield tiles(queries=128, keys=n, waves=8, stages=2), "Two groups of waves take turns"
+        yield from ((tiles(queries=64, keys=n, waves=4, stages=2), _FITS) for n in (64, 32, 16))
     elif not (target.bulky_operands or is_float):
-        # Two blocks of rows to a wave halve the reads of shared memory, where their sums fit in its registers.
-        if rows > FEW_ROWS and value <= 128 and not problem.has_costly_scores:
-            keys = 32 if target.prefetches_in_registers and value * 32 // target.wave_size > 64 else 64
-            yield from (ForwardTiles(head, value, 128, n, 4) for n in (keys, 32))
-        if head + value <= 256:
-            yield ForwardTiles(head, value, 64, 64, 4)
+        if rows > FEW_ROWS and value <= _USUAL_HEAD and is_plain:
+            sums_in_lane = value * 2 * _WAVE_ROWS // target.wave_size
+            for n in (32,) if target.prefetches_in_registers and sums_in_lane > 64 else (64, 32):
+                yield tiles(queries=128, keys=n, waves=4), "Two blocks of rows to a wave halve its reads of keys"
+        if head + value <= 2 * _USUAL_HEAD:
+            yield tiles(queries=64, keys=64, waves=4), _FITS
     if not is_float and not target.bulky_operands:
-        yield ForwardTiles(head, value, 64, 32, 4)
-    yield from (ForwardTiles(head, value, 16 * waves, 16, waves) for waves in (4, 2, 1))
+        yield tiles(queries=64, keys=32, waves=4), _FITS
+    yield from ((tiles(queries=_WAVE_ROWS * waves, keys=16, waves=waves), _FITS) for waves in (4, 2, 1))
     if is_float and not target.persistent_blocks:
-        yield ForwardTiles(head, value, 64, 16, 4, query_stages=0)
+        yield tiles(queries=64, keys=16, waves=4, query_stages=0), "Queries are read where they lie, to leave room"
 
 
-def _backward_tilings(target: Target, problem: Problem) -> Iterator[BackwardTiles]:
-    """The best first."""
-    is_float = problem.dtype.itemsize == 4
-    head = max(power_of_two_from(max(problem.head_size, problem.value_size)), 64)
-    width = min(head, 64 if target.bulky_operands or is_float else 128)
+def _backward_tilings(target: Target, problem: Problem) -> Iterator[tuple[BackwardTiles, str]]:
+    """The best first, each with its reason."""
+    is_float, is_plain = problem.dtype.itemsize == 4, not problem.has_costly_scores
+    head = max(power_of_two_from(max(problem.head_size, problem.value_size)), _SMALL_HEAD)
+    width = min(head, _SMALL_HEAD if target.bulky_operands or is_float else _USUAL_HEAD)
+    tiles = functools.partial(BackwardTiles, head, slice=width)
 
     if target.asynchronous_products and not is_float:
-        if head <= 128 and not problem.has_costly_scores:
-            yield BackwardTiles(head, width, 8192 // head, 128, 8, query_stages=2, buffers=2)
-        yield BackwardTiles(head, 64 if problem.has_costly_scores else width, 64, 64, 4, query_stages=2, buffers=2)
+        if head <= _USUAL_HEAD and is_plain:
+            wide = tiles(queries=64 * _USUAL_HEAD // head, keys=128, waves=8, query_stages=2, buffers=2)
+            yield wide, "Two groups of waves take turns"
+        columns = width if is_plain else _SMALL_HEAD
+        yield tiles(slice=columns, queries=64, keys=64, waves=4, query_stages=2, buffers=2), _FITS
     if not (target.bulky_operands or is_float):
         stages = 1 if target.prefetches_in_registers else 2
-        lanes_to_spare = target.wave_size == 64 or not target.prefetches_in_registers or width == 64
-        if lanes_to_spare and not problem.has_costly_scores:
-            if stages > 1 and head == 128:  # twice the keys halve the atomic additions, and each wave's share of dQ
-                yield BackwardTiles(head, width, 32, 128, 8, query_stages=stages)
-            yield from (BackwardTiles(head, width, 32, 64, 4, query_stages=n) for n in (stages, 1))
-    yield from (BackwardTiles(head, width, 16, 16 * waves, waves) for waves in (4, 2, 1))
+        lanes_to_spare = target.wave_size == 64 or not target.prefetches_in_registers or width == _SMALL_HEAD
+        if lanes_to_spare and is_plain:
+            if stages > 1 and head == _USUAL_HEAD:
+                wide = tiles(queries=32, keys=128, waves=8, query_stages=stages)
+                yield wide, "Twice the keys halve the atomic additions, and each wave's share of dQ"
+            yield from ((tiles(queries=32, keys=64, waves=4, query_stages=n), _FITS) for n in (stages, 1))
+    yield from ((tiles(queries=16, keys=_WAVE_ROWS * waves, waves=waves), _FITS) for waves in (4, 2, 1))
     if is_float and not target.persistent_blocks:
-        yield BackwardTiles(head, width, 16, 64, 4, key_stages=0)
+        yield tiles(queries=16, keys=64, waves=4, key_stages=0), "Keys are read where they lie, to leave room"
 
 
 def _stage_counts(target: Target) -> tuple[int, ...]:

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch
+from portakern import arrays
 from portakern.ops import autocast, checks
-from portakern.ops.int8 import few_rows, float_product, product
-from portakern.ops.int8.quantizing import Quantizer
-from portakern.ops.int8.weight import Int8Weight, check_block
-from portakern.ops.op import Op, Plan
-from portakern.ops.operands import as_source
+from portakern.ops.int8 import few_rows, float_product, product, quantizing
+from portakern.ops.int8.weight import check_block, check_weight
+from portakern.ops.op import Op
+from portakern.ops.operands import as_source, contiguous, reshaped
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import power_of_two_from
+from portakern.weights import Int8Weight
 
 MODES = ("row", "block", "15bit", "float")
 
@@ -51,7 +52,7 @@ def _check(
     check_block("block", block)
     mode_for(rotated, mode)
     weight = Int8Weight(values, scales, depth, weight_block or None, rotated)
-    weight.check()
+    check_weight(weight)
     checks.tensor("x", x, checks.FLOATS)
     if x.dim() == 0 or x.shape[-1] != weight.in_features:
         raise ValueError(f"x must have shape [..., K] with the weight's K={weight.in_features}, got {list(x.shape)}")
@@ -63,50 +64,28 @@ def _check(
     checks.same_device(x=x, weight=weight.values, bias=bias)
 
 
-def _plan(
-    x: torch.Tensor, bias: Any, values: torch.Tensor, scales: torch.Tensor, depth: int, weight_block: int,
-    rotated: bool, mode: str, block: int,
-) -> Plan:  # fmt: skip
+def apply(
+    plan: Plan, x: Any, bias: Any, values: Any, scales: Any, depth: int, weight_block: int, rotated: bool, mode: str,
+    block: int,
+) -> torch.Tensor:  # fmt: skip
     form = product.Form(block if mode == "block" else 0, weight_block, mode == "15bit")
-    site, rows, shape = dispatch.site_of(x.device), math.prod(x.shape[:-1]), (*x.shape[:-1], len(values))
-    matrix, weights = x.reshape(rows, depth), as_source(values)
+    rows, shape = math.prod(x.shape[:-1]), (*x.shape[:-1], len(values))
+    x = reshaped(plan, x, (rows, depth))
+    weight = Int8Weight(as_source(plan, values), scales, depth, weight_block or None, rotated)
     layer = few_rows.Layer(power_of_two_from(rows), values.shape[1], form, mode != "float")
-    if rows and few_rows.suits(layer, site):
-        plan = few_rows.plan(layer, matrix, bias, weights, scales, rotated, shape)
-        if matrix.data_ptr() == x.data_ptr() and weights is values:  # a launch needs only the addresses
-            return plan
-    elif mode == "float":
-        plan = float_product.plan_layer(matrix, bias, weights, scales, weight_block, rotated, shape)
-    else:
-        plan = _plan_quantized(matrix, bias, weights, scales, form, rotated, shape)
-    copies = weights is not values
-    return lambda x, bias, values, scales: plan(
-        x.reshape(rows, depth), bias, as_source(values) if copies else values, scales
-    )
+    if rows and few_rows.suits(layer, plan.site):
+        return few_rows.multiply(plan, layer, x, weight, bias, shape)
+    if mode == "float":
+        return float_product.multiply(plan, x, weight, bias, shape)
 
-
-def _plan_quantized(
-    x: torch.Tensor, bias: Any, values: torch.Tensor, scales: torch.Tensor, form: product.Form, rotated: bool,
-    shape: tuple[int, ...],
-) -> Plan:  # fmt: skip
-    quantizer = Quantizer(x, form.a_block, rotated, bool(form.high_plane))
-    copies_scales = not form.b_block and not scales[:, 0].is_contiguous()
-
-    def operands(quantized: Any, bias: Any, values: torch.Tensor, scales: torch.Tensor) -> product.Operands:
-        """A launch needs only the addresses, so the vectors of scales are not viewed as such."""
-        low, high, own_scales = quantized
-        return product.Operands(
-            low, values, high, own_scales if form.a_block else None, as_source(scales.T) if form.b_block else None,
-            None if form.a_block else own_scales,
-            None if form.b_block else scales.contiguous() if copies_scales else scales,
-            None if bias is None else bias.contiguous(),
-        )  # fmt: skip
-
-    example = operands(quantizer.allocate(), bias, values, scales)
-    scale_a, scale_b = (None if given is None else given.reshape(-1) for given in (example.scale_a, example.scale_b))
-    example = example._replace(scale_a=scale_a, scale_b=scale_b)
-    multiply = product.prepare(dispatch.site_of(x.device), example, form, shape, x.dtype)
-    return lambda x, *rest: multiply(operands(quantizer(x), *rest))
+    low, high, own_scales = quantizing.quantized(plan, x, form.a_block, rotated, bool(form.high_plane))
+    operands = product.Operands(
+        low, weight.values, high, bias=None if bias is None else contiguous(plan, bias),
+        a_block_scales=own_scales if form.a_block else None, scale_a=None if form.a_block else own_scales[0],
+        b_block_scales=as_source(plan, scales.T) if weight_block else None,
+        scale_b=None if weight_block else contiguous(plan, scales[:, 0]),
+    )  # fmt: skip
+    return product.multiply(plan, operands, form, shape, x.dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -124,7 +103,7 @@ def _differentiate(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
 op = Op(
     "int8_linear(Tensor x, Tensor? bias, Tensor values, Tensor scales, SymInt depth, int weight_block, bool rotated, "
     "str mode, int block) -> Tensor",
-    _plan,
+    apply,
     lambda x, bias, values, *_: x.new_empty((*x.shape[:-1], values.shape[0])),
     check=_check,
     autocast=lambda x, *rest: (*autocast.factors(x), *rest),

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch
+from portakern import arrays
 from portakern.ops import checks
 from portakern.ops.int8 import product
-from portakern.ops.op import Op, Plan
-from portakern.ops.operands import as_source, present
+from portakern.ops.op import Op
+from portakern.ops.operands import as_source, contiguous, reshaped
+from portakern.ops.plan import Plan
 
 
 def int8_matmul(
@@ -73,22 +74,15 @@ def _check(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: A
     checks.dtype("out_dtype", out_dtype, (torch.int32, *checks.FLOATS) if is_exact else checks.FLOATS)
 
 
-def _operands(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any) -> product.Operands:
-    """Usually each is a view of the argument."""
-    matrix = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    scale_a, scale_b = (None if x is None else x.reshape(-1).float().contiguous() for x in (scale_a, scale_b))
-    bias = None if bias is None else bias.contiguous()
-    return product.Operands(as_source(matrix), as_source(b), None, None, None, scale_a, scale_b, bias)
-
-
-def _plan(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> Plan:
-    operands, output = _operands(a, b, scale_a, scale_b, bias), _output_dtype(out_dtype, scale_a, scale_b, bias)
-    pairs = zip(present(a, b, scale_a, scale_b, bias), present(*operands), strict=True)
-    copies = any(given.data_ptr() != operand.data_ptr() for given, operand in pairs)
-    multiply = product.prepare(dispatch.site_of(a.device), operands, product.Form(), (*a.shape[:-1], len(b)), output)
-    if copies:
-        return lambda *tensors: multiply(_operands(*tensors))
-    return lambda a, b, *rest: multiply(product.Operands(a, b, None, None, None, *rest))
+def multiply(plan: Plan, a: Any, b: Any, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> torch.Tensor:
+    matrix = reshaped(plan, a, (math.prod(a.shape[:-1]), a.shape[-1]))
+    output = _output_dtype(out_dtype, scale_a, scale_b, bias)
+    scale_a, scale_b = (None if x is None else contiguous(plan, x, torch.float32).view(-1) for x in (scale_a, scale_b))
+    operands = product.Operands(
+        as_source(plan, matrix), as_source(plan, b), scale_a=scale_a, scale_b=scale_b,
+        bias=None if bias is None else contiguous(plan, bias),
+    )  # fmt: skip
+    return product.multiply(plan, operands, product.Form(), (*a.shape[:-1], len(b)), output)
 
 
 def _fake(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: Any, out_dtype: Any) -> torch.Tensor:
@@ -97,7 +91,7 @@ def _fake(a: torch.Tensor, b: torch.Tensor, scale_a: Any, scale_b: Any, bias: An
 
 _op = Op(
     "int8_matmul(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, ScalarType? out_dtype) -> Tensor",
-    _plan,
+    multiply,
     _fake,
     check=_check,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from portakern import tuning
 from portakern.dispatch import Site
 from portakern.kernel import Kernel
 from portakern.ops import partial_sums, templates
+from portakern.ops.plan import Plan
 from portakern.ops.shared_memory import (
     NOTHING,
     SharedType,
@@ -35,6 +36,17 @@ _MOST_SUMS = 128  # in a lane's registers
 _LEAST_DEPTH_OF_SPLIT = 512
 _FEW_ROWS = 32
 _WIDTHS = (256, 224, 192, 176, 160, 128, 112, 96, 64, 32)
+_WIDEST_IN_SHORT_BLOCKS = 176
+_SMALL_TILE_LINES = 192
+_WIDE_TILE_BYTES = 128 * KIB
+
+# The cost of a product in microseconds, fitted to Hopper's times for 200 random layers.
+_JOB_US, _STEP_US, _SUMMING_US = 1.5, 0.08, 3.5
+_LOADED_BYTE_US, _STREAMED_BYTE_US = 3.4e-6, 2.5e-7  # into one multiprocessor; from the device's memory
+_PRODUCT_US, _RESULT_US, _SUMMED_PART_US = 1e-7, 1.3e-4, 1.4e-6
+_PRODUCTS_IN_READ = 32  # what reading a byte of shared memory costs
+_SHORT_BLOCK_EFFORT = 3  # scaling a product of depth 32 takes longer than it does
+_CACHED_BYTES, _MISS_SHARE = 3e7, 0.5  # larger operands fall out of the cache before every tile has them
 
 
 class Form(NamedTuple):
@@ -128,6 +140,12 @@ class Choice:
         tilings = _deepest(sorted(shapes, key=lambda tiles: cost(tiles, best_splits(tiles))), target, form)
         ruled = first_that_fits(tilings, lambda tiles: tiles.config(form, target)["shared_bytes"], target)
         self.form, self.target = form, target
+        tuning.explain(
+            lambda: (
+                f"int8, M={M} N={N} K={K} on {target.name}: {tuning.described(ruled)}, with {jobs(ruled)} tiles in "
+                f"{best_splits(ruled)} splits. Of those that fit, its estimated time is the least."
+            )
+        )
         self.tiles = tuning.choose(
             "int8", target, str(form), ruled, lambda: _deepest(_candidates(target, ruled, form), target, form)
         )
@@ -143,26 +161,25 @@ class Choice:
 
 
 def _microseconds(tiles: Tiles, form: Form, rounds: int, splits: int, M: int, N: int, K: int) -> float:
-    """An estimate that ranks tilings, fitted to Hopper's times for 200 random layers."""
-    steps, area = ceil_div(K, tiles.depth * splits), tiles.rows * tiles.cols
-    effort = form.accumulators * (3 if form.block == 32 else 1)  # scaling so short a product takes longer than it does
-    lines = tiles.rows + tiles.cols
-    misses = 1 + 0.5 * min((M + N) * K / 3e7, 1)  # larger operands fall out of the cache before every tile has them
-    loading, multiplying = 3.4e-6 * misses * lines * tiles.depth, 1e-7 * (area + 32 * lines) * tiles.depth * effort
-    job = 1.5 + steps * max(0.08 + loading, multiplying) + 1.3e-4 * area
-    streaming = 2.5e-7 * max(M, N) * K
-    summing = 3.5 + 1.4e-6 * splits * M * N if splits > 1 else 0
-    return math.hypot(rounds * job, streaming) + summing
+    """An estimate that ranks tilings."""
+    steps, area, lines = ceil_div(K, tiles.depth * splits), tiles.rows * tiles.cols, tiles.rows + tiles.cols
+    effort = form.accumulators * (_SHORT_BLOCK_EFFORT if form.block == 32 else 1)
+    misses = 1 + _MISS_SHARE * min((M + N) * K / _CACHED_BYTES, 1)
+    loading = _STEP_US + _LOADED_BYTE_US * misses * lines * tiles.depth
+    multiplying = _PRODUCT_US * (area + _PRODUCTS_IN_READ * lines) * tiles.depth * effort
+    job = _JOB_US + steps * max(loading, multiplying) + _RESULT_US * area
+    summing = _SUMMING_US + _SUMMED_PART_US * splits * M * N if splits > 1 else 0
+    return math.hypot(rounds * job, _STREAMED_BYTE_US * max(M, N) * K) + summing
 
 
 def _has_wide_tiles(target: Target) -> bool:
-    return target.asynchronous_products and target.shared_limit >= 128 * 1024
+    return target.asynchronous_products and target.shared_limit >= _WIDE_TILE_BYTES
 
 
 def _wide_tiles(rows: int, cols: int, form: Form) -> Tiles:
     # Deep steps spread their fixed costs, which show beside a small tile, or where nothing multiplies between steps.
     has_scales_for_it = form.block != 32 or cols > 32  # see pk::SharedRows
-    is_deep = (rows + cols <= 192 or form.block > 0) and has_scales_for_it and not form.high_plane
+    is_deep = (rows + cols <= _SMALL_TILE_LINES or form.block > 0) and has_scales_for_it and not form.high_plane
     return Tiles(rows, cols, 256 if is_deep else 128, min(rows // 16, 8), 1)
 
 
@@ -172,7 +189,9 @@ def _tall_shapes(cols: int, form: Form) -> Iterator[Tiles]:
 
 def _shapes(target: Target, rows: int, form: Form) -> Iterator[Tiles]:
     if _has_wide_tiles(target):
-        widest = 176 if form.block == 32 and not form.high_plane else 256 // form.accumulators
+        widest = (
+            _WIDEST_IN_SHORT_BLOCKS if form.block == 32 and not form.high_plane else _WIDTHS[0] // form.accumulators
+        )
         for height, cols in itertools.product((64,) if rows <= 64 else (128, 64), _WIDTHS):
             if cols <= widest:
                 yield _wide_tiles(height, cols, form)
@@ -211,23 +230,12 @@ def _choice(site: Site, M: int, N: int, K: int, form: Form) -> Choice:
     return Choice(site.target, site.device.multiprocessors, M, N, K, form)
 
 
-def prepare(
-    site: Site, operands: Operands, form: Form, shape: Sequence[int], output: torch.dtype
-) -> Callable[..., torch.Tensor]:
-    """What multiplies operands laid out as these are. The result has that shape."""
+def multiply(plan: Plan, operands: Operands, form: Form, shape: Sequence[int], output: torch.dtype) -> torch.Tensor:
+    """The result has that shape."""
     (M, K), N = operands.a.shape, len(operands.b)
-    choice = _choice(site, round_up(M, 16 if M <= _FEW_ROWS else 64), N, K, form)
-    parts_shape = (choice.splits, M, N)
-    allocate = site.allocator(parts_shape if choice.splits > 1 else tuple(shape), choice.written(output))
-    parts, bias = allocate().view(parts_shape), torch.float32 if operands.bias is None else operands.bias.dtype
-    names = _SWAPPED_NAMES if choice.swapped else _NAMES
-    named: dict[str, Any] = dict(zip(names, operands, strict=True))
-    launch = choice.kernel(output, bias).prepare(**named, b_high=None, out=parts, jobs=choice.jobs)
-    add_up = partial_sums.prepare(site, parts.transpose(0, 1), shape, output) if choice.splits > 1 else None
-
-    def multiply(operands: Operands) -> torch.Tensor:
-        written = allocate()
-        launch(**dict(zip(names, operands, strict=True)), out=written)
-        return add_up(written) if add_up else written
-
-    return multiply
+    choice = _choice(plan.site, round_up(M, 16 if M <= _FEW_ROWS else 64), N, K, form)
+    written = plan.empty((choice.splits, M, N) if choice.splits > 1 else shape, choice.written(output))
+    parts, bias = written.view(choice.splits, M, N), torch.float32 if operands.bias is None else operands.bias.dtype
+    named: dict[str, Any] = dict(zip(_SWAPPED_NAMES if choice.swapped else _NAMES, operands, strict=True))
+    plan.launch(choice.kernel(output, bias), **named, b_high=None, out=parts, jobs=choice.jobs)
+    return partial_sums.summed(plan, parts.transpose(0, 1), shape, output) if choice.splits > 1 else written

@@ -1,4 +1,4 @@
-"""Launches the kernels that turn rows of floats into int8, and back."""
+"""Plans the kernels that turn rows of floats into int8, and back."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 
 from portakern import arguments, dispatch
 from portakern.ops import templates
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, round_up
 
 BLOCKS = (32, 128)
@@ -47,66 +48,39 @@ def _narrow_share(site: dispatch.Site, runs: int) -> _Share | None:
     return _Share(rows, threads, 1, rows * threads) if applies else None
 
 
-class Quantizer:
-    """For matrices laid out as `x`. A `block` of 0 is the whole row."""
+def quantized(
+    plan: Plan, x: torch.Tensor, block: int, rotate: bool, high_plane: bool = False
+) -> tuple[torch.Tensor, Any, torch.Tensor]:
+    """The low plane, the high one or None, and the scales as [blocks, rows and some padding]. Block 0 is the row."""
+    site, rows, depth = plan.site, len(x), padded_depth(x.shape[1], rotate)
+    low, high = plan.empty((rows, depth), torch.int8), plan.empty((rows, depth), torch.int8) if high_plane else None
+    # A block's scales lie together for all the rows, as the product loads them.
+    scales = plan.empty((ceil_div(depth, block), round_up(rows, 4)) if block else (1, rows), torch.float32)
 
-    def __init__(self, x: torch.Tensor, block: int, rotate: bool, high_plane: bool = False) -> None:
-        site = dispatch.site_of(x.device)
-        rows, depth = len(x), padded_depth(x.shape[1], rotate)
-        self._new_plane, self._has_high_plane = site.allocator((rows, depth), torch.int8), high_plane
-        # A block's scales lie together for all the rows, as the product loads them.
-        scales_shape = (ceil_div(depth, block), round_up(rows, 4)) if block else (1, rows)
-        self._new_scales = site.allocator(scales_shape, torch.float32)
-
-        runs = max(ceil_div(depth, RUN), 1)
-        share = _narrow_share(site, runs) or _wide_share(site, runs, block)
-        kernel = templates.kernel(
-            "int8/quantize", element=x.dtype, rotate=rotate, block=block, high_plane=high_plane,
-            threads=share.most_threads, row_threads=share.row_threads if share.rows > 1 else 0, held=share.held,
-            is_long=block == 0 and share.held * share.row_threads < runs,
-            whole=x.shape[1] % RUN == 0 and arguments.is_source(x),
-        )  # fmt: skip
-        low, high, scales = self.allocate()
-        ahead = site.device.multiprocessors * max(_RESIDENT_THREADS // share.row_threads, 1)
-        self._launch = kernel.prepare(
-            x=x, low=low, high=high, scales=scales.T[:rows], ahead=ahead, grid=ceil_div(rows, share.rows),
-            block=share.rows * share.row_threads, leaves_room=True,
-        )  # fmt: skip
-
-    def allocate(self) -> tuple[torch.Tensor, Any, torch.Tensor]:
-        """The low plane, the high one or None, and the scales as [blocks, rows and some padding]."""
-        return self._new_plane(), self._new_plane() if self._has_high_plane else None, self._new_scales()
-
-    def __call__(self, x: torch.Tensor) -> tuple[torch.Tensor, Any, torch.Tensor]:
-        low, high, scales = self.allocate()
-        self._launch(x=x, low=low, high=high, scales=scales)
-        return low, high, scales
+    runs = max(ceil_div(depth, RUN), 1)
+    share = _narrow_share(site, runs) or _wide_share(site, runs, block)
+    kernel = templates.kernel(
+        "int8/quantize", element=x.dtype, rotate=rotate, block=block, high_plane=high_plane,
+        threads=share.most_threads, row_threads=share.row_threads if share.rows > 1 else 0, held=share.held,
+        is_long=block == 0 and share.held * share.row_threads < runs,
+        whole=x.shape[1] % RUN == 0 and arguments.is_source(x),
+    )  # fmt: skip
+    plan.launch(
+        kernel, x=x, low=low, high=high, scales=scales.T[:rows],
+        ahead=site.device.multiprocessors * max(_RESIDENT_THREADS // share.row_threads, 1),
+        grid=ceil_div(rows, share.rows), block=share.rows * share.row_threads, leaves_room=True,
+    )  # fmt: skip
+    return low, high, scales
 
 
-class Restorer:
-    """Gives the first `depth` columns of such values times their scales, or else `factor`, and rotated back."""
-
-    def __init__(
-        self,
-        values: torch.Tensor,
-        scales: torch.Tensor | None,
-        block: int,
-        rotate: bool,
-        depth: int,
-        dtype: torch.dtype,
-        factor: float = 1.0,
-    ) -> None:
-        self._allocate = dispatch.site_of(values.device).allocator((len(values), depth), dtype)
-        kernel = templates.kernel("int8/restore", input=values.dtype, output=dtype, rotate=rotate)
-        self._launch = kernel.prepare(
-            values=values,
-            scales=scales,
-            out=self._allocate(),
-            block_size=block or max(values.shape[1], 1),
-            factor=factor,
-            grid=len(values),
-        )
-
-    def __call__(self, values: torch.Tensor, scales: torch.Tensor | None) -> torch.Tensor:
-        self._launch(values=values, scales=scales, out=(out := self._allocate()))
-        return out
+def restore(
+    plan: Plan, out: torch.Tensor, values: torch.Tensor, rotate: bool, scales: Any = None, block: int = 0,
+    factor: float = 1.0,
+) -> torch.Tensor:  # fmt: skip
+    """Fills `out` with the first columns of the values times their scales, or else `factor`, and rotated back."""
+    plan.launch(
+        templates.kernel("int8/restore", input=values.dtype, output=out.dtype, rotate=rotate), values=values,
+        scales=scales, out=out.view(len(values), out.shape[-1]), block_size=block or max(values.shape[1], 1),
+        factor=factor, grid=len(values),
+    )  # fmt: skip
+    return out

@@ -1,9 +1,7 @@
-"""A quantised weight matrix."""
+"""Makes, checks and dequantises int8 weights."""
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,52 +10,25 @@ from portakern import arrays
 from portakern.ops import checks
 from portakern.ops.int8 import quantizing
 from portakern.ops.int8.product import OVERFLOWING_DEPTH
-from portakern.ops.op import Op, Plan
+from portakern.ops.op import Op
+from portakern.ops.operands import contiguous
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
+from portakern.weights import Int8Weight
 
 
-@dataclass(frozen=True, eq=False)
-class Int8Weight:
-    """An [N, K] matrix as int8 and scales. `pk.quantize` and `pk.from_gguf` make one."""
-
-    values: torch.Tensor  # int8 [N, K padded with zeros to a multiple of 16, or of 128 before it was rotated]
-    scales: torch.Tensor  # fp32 [N, blocks]
-    in_features: int
-    block: int | None = None  # of K elements that share a scale; None for the whole row
-    rotated: bool = False
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.values.shape[0], self.in_features
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
-
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes + self.scales.nbytes
-
-    def to(self, device: torch.device | str | int) -> Int8Weight:
-        return replace(self, values=self.values.to(device), scales=self.scales.to(device))
-
-    def dequantize(self) -> torch.Tensor:
-        """fp32 [N, K], unrotated."""
-        self.check()
-        return _dequantize_op.call(self.values, self.scales, self.block or 0, self.rotated, self.in_features)
-
-    def check(self) -> None:
-        """Raises unless the fields fit together."""
-        check_block("weight.block", self.block, optional=True)
-        checks.tensor("weight.values", self.values, (torch.int8,))
-        checks.tensor("weight.scales", self.scales, (torch.float32,))
-        depth = quantizing.padded_depth(self.in_features, self.rotated)
-        rows, blocks = self.values.shape[0], ceil_div(depth, self.block) if self.block else 1
-        for name, tensor, shape in (("values", self.values, [rows, depth]), ("scales", self.scales, [rows, blocks])):
-            if list(tensor.shape) != shape:
-                raise ValueError(f"weight.{name} must have shape {shape}, got {list(tensor.shape)}")
-        _check_size("weight", rows, self.in_features)
-        checks.same_device(values=self.values, scales=self.scales)
+def check_weight(weight: Int8Weight) -> None:
+    """Raises unless its fields fit together."""
+    check_block("weight.block", weight.block, optional=True)
+    checks.tensor("weight.values", weight.values, (torch.int8,))
+    checks.tensor("weight.scales", weight.scales, (torch.float32,))
+    depth = quantizing.padded_depth(weight.in_features, weight.rotated)
+    rows, blocks = weight.values.shape[0], ceil_div(depth, weight.block) if weight.block else 1
+    for name, tensor, shape in (("values", weight.values, [rows, depth]), ("scales", weight.scales, [rows, blocks])):
+        if list(tensor.shape) != shape:
+            raise ValueError(f"weight.{name} must have shape {shape}, got {list(tensor.shape)}")
+    _check_size("weight", rows, weight.in_features)
+    checks.same_device(values=weight.values, scales=weight.scales)
 
 
 def _check_size(name: str, rows: int, depth: int) -> None:
@@ -94,14 +65,13 @@ def quantize(w: Any, *, block: int | None = None, rotate: bool = False) -> Int8W
     return Int8Weight(values, scales, w.shape[1], block, bool(rotate))
 
 
-def _plan_quantize(w: torch.Tensor, block: int, rotate: bool) -> Plan:
-    quantizer = quantizing.Quantizer(w, block, rotate)
+def _plan_quantize(plan: Plan, w: torch.Tensor, block: int, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    values, _, scales = quantizing.quantized(plan, w, block, rotate)
+    return values, contiguous(plan, scales[:, : len(w)]).T
 
-    def plan(w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        values, _, scales = quantizer(w)
-        return values, scales[:, : len(w)].contiguous().T
 
-    return plan
+def _plan_dequantize(plan: Plan, values: Any, scales: Any, block: int, rotated: bool, depth: int) -> torch.Tensor:
+    return quantizing.restore(plan, plan.empty((len(values), depth), torch.float32), values, rotated, scales, block)
 
 
 def _fake_quantize(w: torch.Tensor, block: int, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -111,8 +81,11 @@ def _fake_quantize(w: torch.Tensor, block: int, rotate: bool) -> tuple[torch.Ten
 
 
 _quantize_op = Op("quantize(Tensor w, int block, bool rotate) -> (Tensor, Tensor)", _plan_quantize, _fake_quantize)
-_dequantize_op = Op(
+Op(
     "dequantize(Tensor values, Tensor scales, int block, bool rotated, SymInt depth) -> Tensor",
-    functools.partial(quantizing.Restorer, dtype=torch.float32),
+    _plan_dequantize,
     lambda values, scales, block, rotated, depth: scales.new_empty((values.shape[0], depth)),
+    check=lambda values, scales, block, rotated, depth: check_weight(
+        Int8Weight(values, scales, depth, block or None, rotated)
+    ),
 )

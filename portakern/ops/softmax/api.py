@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch
+from portakern import arrays
 from portakern.ops import autocast, checks
-from portakern.ops.op import Op, Plan
+from portakern.ops.op import Op
+from portakern.ops.plan import Plan
 from portakern.ops.softmax import mask_gradient, sweep
 
 _LARGEST_SCALE = torch.finfo(torch.float32).max
@@ -25,7 +26,7 @@ def softmax(
         causal: over the last two dimensions, aligned bottom-right: query i sees keys up to i + Tk - Tq.
         mask: broadcasts to x. A bool one shows where it is True. A float one is added, and hides where it is -inf.
     """
-    if checks.has_arrays(x, mask):
+    if (type(x) is not torch.Tensor or mask is not None) and checks.has_arrays(x, mask):
         return arrays.call_with_tensors(softmax, x=x, dim=dim, dtype=dtype, scale=scale, causal=causal, mask=mask)
     return _op.call(x, dim, dtype, scale, causal, mask, False)
 
@@ -62,36 +63,20 @@ def _check(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, ma
         checks.same_device(x=x, mask=mask)
 
 
-def _plan(x: torch.Tensor, dim: int, dtype: Any, scale: float, causal: bool, mask: Any, log: bool) -> Plan:
-    allocate = dispatch.site_of(x.device).allocator(tuple(x.shape), dtype or x.dtype)
-    if x.numel() == 0:
-        return lambda x, mask: allocate()
-    operands, config = (x, mask, allocate()), {"log": log, "scaled": bool(scale != 1)}
-    launch = sweep.prepare("forward", operands, operator.index(dim), {"scale": scale}, config, causal=bool(causal))
-
-    def plan(x: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-        y = allocate()
-        launch(first=x, second=mask, out=y)
-        return y
-
-    return plan
+def forward(plan: Plan, x: Any, dim: int, dtype: Any, scale: float, causal: bool, mask: Any, log: bool) -> torch.Tensor:
+    y, config = plan.empty(x.shape, dtype or x.dtype), {"log": log, "scaled": bool(scale != 1)}
+    if y.numel():
+        sweep.launch(plan, "forward", (x, mask, y), operator.index(dim), {"scale": scale}, config, causal=bool(causal))
+    return y
 
 
-def _plan_backward(
-    y: torch.Tensor, dy: torch.Tensor, dim: int, dtype: torch.dtype, scale: float, causal: bool, masked: bool, log: bool
-) -> Plan:
-    allocate = dispatch.site_of(y.device).allocator(tuple(y.shape), dtype)
-    if y.numel() == 0:
-        return lambda y, dy: allocate()
-    operands = (y, dy, allocate())
-    launch = sweep.prepare("backward", operands, dim, {"scale": scale}, {"log": log, "masked": masked}, causal=causal)
-
-    def plan(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
-        dx = allocate()
-        launch(first=y, second=dy, out=dx)
-        return dx
-
-    return plan
+def backward(
+    plan: Plan, y: Any, dy: Any, dim: int, dtype: torch.dtype, scale: float, causal: bool, masked: bool, log: bool
+) -> torch.Tensor:
+    dx, config = plan.empty(y.shape, dtype), {"log": log, "masked": masked}
+    if dx.numel():
+        sweep.launch(plan, "backward", (y, dy, dx), operator.index(dim), {"scale": scale}, config, causal=bool(causal))
+    return dx
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -117,7 +102,7 @@ def _differentiate(ctx: Any, dy: torch.Tensor) -> tuple[Any, ...]:
 
 _op = Op(
     "softmax(Tensor x, int dim, ScalarType? dtype, float scale, bool causal, Tensor? mask, bool log) -> Tensor",
-    _plan,
+    forward,
     lambda x, dim, dtype, *_: x.new_empty(x.shape, dtype=dtype),
     check=_check,
     autocast=_autocast,
@@ -127,6 +112,6 @@ _op = Op(
 _backward_op = Op(
     "softmax_backward(Tensor y, Tensor dy, int dim, ScalarType dtype, float scale, bool causal, bool masked, bool log)"
     " -> Tensor",
-    _plan_backward,
+    backward,
     lambda y, dy, dim, dtype, *_: y.new_empty(y.shape, dtype=dtype),
 )

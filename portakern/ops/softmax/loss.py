@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch
+from portakern import arrays
 from portakern.ops import checks, templates
-from portakern.ops.op import Op, Plan
+from portakern.ops.op import Op
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
 from portakern.ops.softmax import sweep
 
@@ -60,50 +59,24 @@ def _check_values(logits: torch.Tensor, target: torch.Tensor, ignore_index: int,
     checks.values_within("target", target.long().masked_fill(target == ignore_index, 0), 0, logits.shape[1] - 1)
 
 
-def _plan(logits: torch.Tensor, target: torch.Tensor, ignored: int, reduction: str, smoothing: float) -> Plan:
-    """The plan gives the loss, the count of the rows in it, and each row's statistics."""
-    site, rows = dispatch.site_of(logits.device), len(logits)
+def forward(plan: Plan, logits: Any, target: Any, ignored: int, reduction: str, smoothing: float) -> tuple[Any, ...]:
+    """The loss, the count of the rows in it, and each row's statistics."""
+    rows = len(logits)
+    losses, counts, statistics = (plan.empty(shape, torch.float32) for shape in ((rows,), (rows,), (rows, 2)))
+    if rows:
+        others = {"targets": target, "ignored": ignored, "smoothing": smoothing}
+        others |= {"losses": losses, "counts": counts, "statistics": statistics}
+        sweep.launch(plan, "loss", (logits, None, None), 1, others, {"target": target.dtype, "smoothed": smoothing > 0})
 
-    @functools.cache
-    def allocator(shape: tuple[int, ...]) -> Callable[[], torch.Tensor]:
-        return site.allocator(shape, torch.float32)
-
-    def floats(*shapes: tuple[int, ...]) -> list[torch.Tensor]:
-        return [allocator(shape)() for shape in shapes]
-
-    def adder(size: int, shape: tuple[int, ...]) -> Callable[..., list[torch.Tensor]]:
-        tensors: dict[str, Any] = dict(
-            zip(("losses", "counts", "loss_sums", "count_sums"), floats((size,), (size,), shape, shape), strict=True)
-        )
-        launch = templates.kernel("softmax/loss_total").prepare(
-            **tensors, size=size, averages=reduction == "mean" and not shape, grid=shape or 1
-        )
-
-        def add(losses: torch.Tensor, counts: torch.Tensor) -> list[torch.Tensor]:
-            sums = floats(shape, shape)
-            launch(losses=losses, counts=counts, loss_sums=sums[0], count_sums=sums[1])
-            return sums
-
-        return add
-
-    blocks = ceil_div(rows, _TERMS_PER_BLOCK)
-    adders = []
-    if reduction != "none":
-        adders = [adder(rows, ())] if rows <= _ONE_BLOCK_ADDS else [adder(rows, (blocks,)), adder(blocks, ())]
-    shapes = ((rows,), (rows,), (rows, 2))
-    others = {"targets": target, "ignored": ignored, "smoothing": smoothing}
-    others |= dict(zip(("losses", "counts", "statistics"), floats(*shapes), strict=True))
-    config = {"target": target.dtype, "smoothed": smoothing > 0}
-    launch = sweep.prepare("loss", (logits, None, None), 1, others, config) if rows else lambda **_: None
-
-    def plan(logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        *terms, statistics = floats(*shapes)
-        launch(first=logits, targets=target, losses=terms[0], counts=terms[1], statistics=statistics)
-        for add in adders:
-            terms = add(*terms)
-        return *terms, statistics
-
-    return plan
+    stages = [()] if rows <= _ONE_BLOCK_ADDS else [(ceil_div(rows, _TERMS_PER_BLOCK),), ()]
+    for shape in stages if reduction != "none" else []:
+        loss_sums, count_sums = (plan.empty(shape, torch.float32) for _ in range(2))
+        plan.launch(
+            templates.kernel("softmax/loss_total"), losses=losses, counts=counts, loss_sums=loss_sums,
+            count_sums=count_sums, size=len(losses), averages=reduction == "mean" and not shape, grid=shape or 1,
+        )  # fmt: skip
+        losses, counts = loss_sums, count_sums
+    return losses, counts, statistics
 
 
 def _fake(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reduction: str, smoothing: float) -> Any:
@@ -112,29 +85,16 @@ def _fake(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reducti
     return tuple(logits.new_empty(shape, dtype=torch.float32) for shape in (reduced, reduced, (rows, 2)))
 
 
-def _plan_backward(
-    logits: torch.Tensor,
-    target: torch.Tensor,
-    statistics: torch.Tensor,
-    upstream: torch.Tensor,
-    count: torch.Tensor | None,
-    ignored: int,
-    smoothing: float,
-) -> Plan:
-    allocate = dispatch.site_of(logits.device).allocator(tuple(logits.shape), logits.dtype)
-    if logits.numel() == 0:
-        return lambda *_: allocate()
-    others = {"targets": target, "ignored": ignored, "smoothing": smoothing, "statistics": statistics}
-    others |= {"upstream": upstream.expand(len(logits)), "count": count}
-    operands = (logits, None, allocate())
-    launch = sweep.prepare("loss_backward", operands, 1, others, {"target": target.dtype}, summarises=False)
-
-    def plan(logits: torch.Tensor, target: Any, statistics: Any, upstream: Any, count: Any) -> torch.Tensor:
-        gradient = allocate()
-        launch(first=logits, out=gradient, targets=target, statistics=statistics, upstream=upstream, count=count)
-        return gradient
-
-    return plan
+def backward(
+    plan: Plan, logits: Any, target: Any, statistics: Any, upstream: Any, count: Any, ignored: int, smoothing: float
+) -> torch.Tensor:
+    gradient = plan.empty(logits.shape, logits.dtype)
+    if gradient.numel():
+        others = {"targets": target, "ignored": ignored, "smoothing": smoothing, "statistics": statistics}
+        others |= {"upstream": upstream.expand(len(logits)), "count": count}
+        operands = (logits, None, gradient)
+        sweep.launch(plan, "loss_backward", operands, 1, others, {"target": target.dtype}, summarises=False)
+    return gradient
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
@@ -156,7 +116,7 @@ def _differentiate(ctx: Any, upstream: torch.Tensor | None, *_: Any) -> tuple[An
 _op = Op(
     "cross_entropy(Tensor logits, Tensor target, int ignore_index, str reduction, float label_smoothing)"
     " -> (Tensor, Tensor, Tensor)",
-    _plan,
+    forward,
     _fake,
     check=_check,
     check_values=_check_values,
@@ -166,6 +126,6 @@ _op = Op(
 _backward_op = Op(
     "cross_entropy_backward(Tensor logits, Tensor target, Tensor statistics, Tensor upstream, Tensor? count,"
     " int ignore_index, float label_smoothing) -> Tensor",
-    _plan_backward,
+    backward,
     lambda logits, *_: logits.new_empty(logits.shape),
 )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from portakern import dispatch
-from portakern.kernel import Kernel
 from portakern.ops import partial_sums, templates
-from portakern.ops.op import Op, Plan
+from portakern.ops.op import Op
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, round_up
 from portakern.ops.softmax import sweep
 
@@ -20,50 +20,30 @@ _MOST_PARTS = 64  # that are summed in one stage
 _LEAST_RANK = 4  # so that one kernel serves scores of up to four dimensions
 
 
-def kernel(element: torch.dtype, upstream: torch.dtype, output: torch.dtype, rank: int = _LEAST_RANK) -> Kernel:
-    return templates.kernel("softmax/mask_gradient", element=element, upstream=upstream, output=output, rank=rank)
-
-
-def _plan(y: torch.Tensor, dy: torch.Tensor, dim: int, shape: Sequence[int], dtype: torch.dtype) -> Plan:
-    site, shape = dispatch.site_of(y.device), tuple(shape)
+def summed(plan: Plan, y: Any, dy: Any, dim: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if y.numel() == 0:
-        return lambda y, dy: site.empty(shape, dtype=dtype).zero_()
-
-    sums_shape = tuple(1 if n == dim % y.dim() else size for n, size in enumerate(y.shape))
-    sums = site.empty(sums_shape, dtype=torch.float32)
-    sum_rows = sweep.prepare("row_sums", (y, dy, None), dim, {"sums": sums}, {})
+        return plan.fill(plan.empty(shape, dtype))
+    sums = plan.empty([1 if n == dim % y.dim() else size for n, size in enumerate(y.shape)], torch.float32)
+    sweep.launch(plan, "row_sums", (y, dy, None), dim, {"sums": sums}, {})
 
     entries = math.prod(shape)
     terms = y.numel() // entries
-    busy_parts = ceil_div(site.device.multiprocessors * _THREADS_IN_MULTIPROCESSOR, entries)
+    busy_parts = ceil_div(plan.site.device.multiprocessors * _THREADS_IN_MULTIPROCESSOR, entries)
     terms_in_part = max(ceil_div(terms, busy_parts), _LEAST_TERMS)
     groups = _groups(ceil_div(terms, terms_in_part))
     parts = round_up(ceil_div(terms, terms_in_part), groups)
-    written = dtype if parts == 1 else torch.float32
-    views = [_by_entry(tensor, shape) for tensor in (y, dy, sums.expand(y.shape))]
-    gather = kernel(y.dtype, dy.dtype, written, views[0].dim()).prepare(
-        y=views[0], dy=views[1], row_sums=views[2], parts=site.empty((parts, entries), dtype=written), terms=terms,
+    gradient = plan.empty(shape, dtype) if parts == 1 else plan.empty((parts, entries), torch.float32)
+    views = [_by_entry(tensor, tuple(shape)) for tensor in (y, dy, sums.expand(y.shape))]
+    kernel = templates.kernel(
+        "softmax/mask_gradient", element=y.dtype, upstream=dy.dtype, output=gradient.dtype, rank=views[0].dim()
+    )
+    plan.launch(
+        kernel, y=views[0], dy=views[1], row_sums=views[2], parts=gradient.view(parts, entries), terms=terms,
         terms_in_part=terms_in_part, grid=ceil_div(parts * entries, _THREADS),
     )  # fmt: skip
-
-    stages = []  # each sums the results of the one before
     if groups > 1:
-        grouped = site.empty((groups, parts // groups, entries), dtype=torch.float32)
-        stages.append(partial_sums.prepare(site, grouped, (groups, entries), torch.float32))
-    if parts > 1:
-        last = site.empty((1, groups if groups > 1 else parts, entries), dtype=torch.float32)
-        stages.append(partial_sums.prepare(site, last, shape, dtype))
-
-    def plan(y: torch.Tensor, dy: torch.Tensor) -> torch.Tensor:
-        sums = site.empty(sums_shape, dtype=torch.float32)
-        sum_rows(first=y, second=dy, sums=sums)
-        gradient = site.empty(shape if parts == 1 else (parts, *shape), dtype=written)
-        gather(y=y, dy=dy, row_sums=sums, parts=gradient)
-        for stage in stages:
-            gradient = stage(gradient)
-        return gradient
-
-    return plan
+        gradient = partial_sums.summed(plan, gradient.view(groups, -1, entries), (groups, entries), torch.float32)
+    return partial_sums.summed(plan, gradient[None], shape, dtype) if parts > 1 else gradient
 
 
 def _groups(parts: int) -> int:
@@ -81,6 +61,6 @@ def _by_entry(tensor: torch.Tensor, mask_shape: tuple[int, ...]) -> torch.Tensor
 
 op = Op(
     "softmax_mask_backward(Tensor y, Tensor dy, int dim, SymInt[] shape, ScalarType dtype) -> Tensor",
-    _plan,
+    summed,
     lambda y, dy, dim, shape, dtype: y.new_empty(shape, dtype=dtype),
 )

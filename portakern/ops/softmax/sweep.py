@@ -1,38 +1,26 @@
-"""Prepares the launches of a kernel that is built on kernels/softmax/sweep.h."""
+"""Plans the launches of a kernel that is built on kernels/softmax/sweep.h."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from portakern import dispatch
+from portakern import tuning
 from portakern.arguments import VECTOR_BYTES
-from portakern.kernel import Kernel
 from portakern.ops import templates
 from portakern.ops.operands import present
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
 from portakern.ops.softmax import sharing
-from portakern.ops.softmax.sharing import Shape, Sharing
+from portakern.ops.softmax.sharing import Shape
 
 _BOTH_PASSES, _FIRST_PASS, _SECOND_PASS = range(3)  # softmax::Pass
 
 
-def kernel(name: str, shared: Sharing, dtypes: Sequence[torch.dtype | None], **config: Hashable) -> Kernel:
-    """`dtypes` are those of the first input, the second and the output, of which the last two may be None."""
-    first, second, output = dtypes
-    usual = {"rank": 2, "first_in_step": True, "second_in_step": True, "pass": _BOTH_PASSES}
-    usual |= {"causal": False, "query_dim": 0, "key_dim": 0}
-    return templates.kernel(
-        f"softmax/{name}", first=first, second=second or first, has_second=second is not None, output=output or first,
-        width=shared.width, runs=shared.runs, edges=shared.edges, is_long=shared.long, across=shared.across,
-        split=shared.parts > 1, cluster=shared.parts if shared.clustered else 1,
-        threads=shared.thread_bound, resident=shared.resident, **(usual | config),
-    )  # fmt: skip
-
-
-def prepare(
+def launch(
+    plan: Plan,
     name: str,
     operands: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None],
     dim: int,
@@ -41,9 +29,9 @@ def prepare(
     *,
     causal: bool = False,
     summarises: bool = True,
-) -> Callable[..., None]:
-    """Returns what takes `operands` as first, second and out, which is contiguous, and the tensors among `others`."""
-    site, given = dispatch.site_of(operands[0].device), present(*operands)
+) -> None:
+    """The operands are the first input, the second and the output, which is contiguous. `others` are its own."""
+    site, given = plan.site, present(*operands)
     views, causal_dims = _as_rows([tensor.expand(given[0].shape) for tensor in given], dim, causal)
     first, writes = views[0], operands[2] is not None
     second, out = views[1] if operands[1] is not None else None, views[-1] if writes else None
@@ -64,40 +52,32 @@ def prepare(
         writes=writes,
     )
     shared = sharing.choose(shape, site.target, site.device.multiprocessors, site.device.most_threads)
+    tuning.explain(lambda: f"softmax {name} on {site.target.name}: {tuning.described(shared)}, for {shape}.")
 
     def in_step(view: torch.Tensor | None) -> bool:
         if view is None:
             return True
         return (size == 1 or view.stride(-1) == 1) and _phases(view, shared.width) == _phases(leader, shared.width)
 
-    config = {**config, "rank": first.dim(), "first_in_step": in_step(first), "second_in_step": in_step(second)}
-    if causal:
-        config |= {"causal": True, "query_dim": causal_dims[0], "key_dim": causal_dims[1]}
-    dtypes = [None if view is None else view.dtype for view in (first, second, out)]
+    query_dim, key_dim = causal_dims or (0, 0)
+    config = dict(
+        config, first=first.dtype, second=inputs[-1].dtype, has_second=second is not None, output=leader.dtype,
+        rank=first.dim(), first_in_step=in_step(first), second_in_step=in_step(second), causal=causal,
+        query_dim=query_dim, key_dim=key_dim, width=shared.width, runs=shared.runs, edges=shared.edges,
+        is_long=shared.long, across=shared.across, split=shared.parts > 1, threads=shared.thread_bound,
+        cluster=shared.parts if shared.clustered else 1, resident=shared.resident,
+    )  # fmt: skip
     rows_in_block = shared.threads // shared.lanes
-    shared_bytes = shared.kept * shared.threads * shared.runs * shared.width * shape.input_bytes
-
-    def launch_of(which: int, summaries: torch.Tensor | None) -> Callable[..., None]:
-        return kernel(name, shared, dtypes, **config, **{"pass": which}).prepare(
-            first=first, second=second, out=out, rows=shape.rows, log2_lanes=shared.lanes.bit_length() - 1,
-            log2_rows=rows_in_block.bit_length() - 1, parts=shared.parts, kept=shared.kept, **others,
-            summaries=summaries,
+    is_one_launch = shared.parts == 1 or shared.clustered or not summarises
+    summaries = None if is_one_launch else plan.empty((shape.rows, shared.parts, 3), torch.float32)
+    for which in [_BOTH_PASSES] if is_one_launch else [_FIRST_PASS, _SECOND_PASS]:
+        plan.launch(
+            templates.kernel(f"softmax/{name}", **config, **{"pass": which}), first=first, second=second, out=out,
+            rows=shape.rows, log2_lanes=shared.lanes.bit_length() - 1, log2_rows=rows_in_block.bit_length() - 1,
+            parts=shared.parts, kept=shared.kept, **others, summaries=summaries,
             grid=ceil_div(shape.rows, rows_in_block) * shared.parts, block=shared.threads,
-            shared_bytes=shared_bytes,
+            shared_bytes=shared.kept * shared.threads * shared.runs * shared.width * shape.input_bytes,
         )  # fmt: skip
-
-    if shared.parts == 1 or shared.clustered or not summarises:
-        return launch_of(_BOTH_PASSES, None)
-
-    new_summaries = site.allocator((shape.rows, shared.parts, 3), torch.float32)
-    launches = [launch_of(which, new_summaries()) for which in (_FIRST_PASS, _SECOND_PASS)]
-
-    def launch_twice(**tensors: torch.Tensor) -> None:
-        summaries = new_summaries()
-        for launch in launches:
-            launch(**tensors, summaries=summaries)
-
-    return launch_twice
 
 
 def _phases(view: torch.Tensor, width: int) -> list[int]:

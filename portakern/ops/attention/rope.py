@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, dispatch
+from portakern import arrays
 from portakern.arguments import VECTOR_BYTES, is_source
-from portakern.kernel import Kernel
 from portakern.ops import checks, templates
 from portakern.ops.op import Op
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, round_up
 
 _MOST_THREADS = 256
@@ -30,12 +30,6 @@ def rope(x: Any, cos: Any, sin: Any, *, positions: Any = None, interleaved: bool
     checks.constant("cos", cos, "detach it")
     checks.constant("sin", sin, "detach it")
     return _op.call(x, cos, sin, positions, bool(interleaved), False)
-
-
-def kernel(element: torch.dtype, angle: torch.dtype, position: torch.dtype, interleaved: bool, width: int) -> Kernel:
-    return templates.kernel(
-        "attention/rope", element=element, angle=angle, position=position, interleaved=interleaved, width=width
-    )
 
 
 def _check(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any, *_: bool) -> None:
@@ -65,26 +59,20 @@ def _check_values(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positio
         checks.values_within("positions", positions, 0, len(cos) - 1)
 
 
-def _plan(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any, interleaved: bool, back: bool) -> Any:
-    site, shape, dtype = dispatch.site_of(x.device), tuple(x.shape), x.dtype
-    allocate = site.allocator(shape, dtype)
-    width = VECTOR_BYTES // x.itemsize
+def rotated(plan: Plan, x: Any, cos: Any, sin: Any, positions: Any, interleaved: bool, back: bool) -> torch.Tensor:
+    (B, T, H, D), y, width = x.shape, plan.empty(x.shape, x.dtype), VECTOR_BYTES // x.itemsize
     if not all(map(is_source, (x, cos, sin))) or cos.shape[1] % width:
         width = 1
-    runs = shape[2] * ceil_div(shape[3], 2 * width)
-    threads = min(round_up(max(runs, 1), site.target.wave_size), _MOST_THREADS)
-    position = torch.int32 if positions is None else positions.dtype
-    launch = kernel(dtype, cos.dtype, position, interleaved, width).prepare(
-        x=x, cos=cos, sin=sin, positions=None if positions is None else positions.expand(shape[:2]),
-        y=allocate(), direction=-1.0 if back else 1.0, grid=shape[0] * shape[1], block=threads,
+    threads = min(round_up(max(H * ceil_div(D, 2 * width), 1), plan.site.target.wave_size), _MOST_THREADS)
+    kernel = templates.kernel(
+        "attention/rope", element=x.dtype, angle=cos.dtype, interleaved=interleaved, width=width,
+        position=torch.int32 if positions is None else positions.dtype,
     )  # fmt: skip
-
-    def plan(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, positions: Any) -> torch.Tensor:
-        y = allocate()
-        launch(x=x, cos=cos, sin=sin, positions=positions, y=y)
-        return y
-
-    return plan
+    plan.launch(
+        kernel, x=x, cos=cos, sin=sin, positions=None if positions is None else positions.expand(B, T), y=y,
+        direction=-1.0 if back else 1.0, grid=B * T, block=threads,
+    )  # fmt: skip
+    return y
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -98,7 +86,7 @@ def _differentiate(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
 
 _op = Op(
     "rope(Tensor x, Tensor cos, Tensor sin, Tensor? positions, bool interleaved, bool back) -> Tensor",
-    _plan,
+    rotated,
     lambda x, *_: x.new_empty(x.shape),
     check=_check,
     check_values=_check_values,

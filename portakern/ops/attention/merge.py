@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from portakern import arguments, arrays, dispatch
-from portakern.launch import Launch
+from portakern import arguments, arrays
 from portakern.ops import checks, templates
-from portakern.ops.op import Op, Plan
+from portakern.ops.op import Op
+from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, power_of_two_from
 
 _THREADS = 128
+_MANY_ROWS = 4096
 
 
 def merge_attention(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]:
@@ -42,48 +43,29 @@ def lse_shape_of(out: torch.Tensor) -> tuple[int, ...]:
     return (*shape[:-3], shape[-2], shape[-3])
 
 
-def kernel_for_splits(dtype: torch.dtype) -> templates.Instance:
+def merge_splits(plan: Plan, parts: Sequence[Any], whole: Sequence[Any]) -> None:
     """Split keys give few rows and many parts. With one element to a thread, even one token keeps loads in flight."""
-    return templates.kernel("attention/merge", input=torch.float32, output=dtype, residuals=True, at_once=16, width=1)
+    _merge(plan, parts, whole, at_once=16, width=1)
 
 
-def prepare(kernel: templates.Instance, parts: Sequence[Any], whole: Sequence[Any]) -> Launch:
+def _merge(plan: Plan, parts: Sequence[Any], whole: Sequence[Any], at_once: int, width: int) -> None:
     """Each is an output [B, H, T, D], an lse [B, H, T] and its residual or None. `parts` has a dimension before."""
-    rows, runs = whole[1].numel(), whole[0].shape[-1] // kernel.config["width"]
+    rows, runs = whole[1].numel(), whole[0].shape[-1] // width
     # A few rows are spread over as many threads as they can use; many rows give each thread two runs.
-    lanes = max(power_of_two_from(runs if rows < 2**12 else runs // 2), kernel.config["at_once"])
+    lanes = max(power_of_two_from(runs if rows < _MANY_ROWS else runs // 2), at_once)
     outs, lses, residuals = (None if values is None else values.movedim(0, 3) for values in parts)
-    return kernel.prepare(
-        outs=outs, lses=lses, residuals=residuals, out=whole[0], lse=whole[1], residual=whole[2],
+    kernel = templates.kernel(
+        "attention/merge", input=parts[0].dtype, output=whole[0].dtype, residuals=residuals is not None,
+        at_once=at_once, width=width,
+    )  # fmt: skip
+    plan.launch(
+        kernel, outs=outs, lses=lses, residuals=residuals, out=whole[0], lse=whole[1], residual=whole[2],
         log2_lanes=lanes.bit_length() - 1, grid=ceil_div(rows * lanes, _THREADS),
     )  # fmt: skip
 
 
 def _width(*tensors: torch.Tensor) -> int:
     return arguments.VECTOR_BYTES // tensors[0].itemsize if all(map(arguments.is_source, tensors)) else 1
-
-
-def _prepare_forward(parts: Sequence[torch.Tensor], whole: Sequence[torch.Tensor]) -> Launch:
-    kernel = templates.kernel(
-        "attention/merge", input=parts[0].dtype, output=whole[0].dtype, residuals=False,
-        at_once=2 if len(parts[0]) <= 2 else 4, width=_width(parts[0], whole[0]),
-    )  # fmt: skip
-    return prepare(kernel, [*parts, None], [*whole, None])
-
-
-def _prepare_backward(
-    parts: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]
-) -> Launch:
-    outs, width = parts[0], _width(parts[0], upstream[0], gradients[0])
-    lanes = min(power_of_two_from(outs.shape[-1] // (2 * width)), dispatch.site_of(outs.device).target.wave_size)
-    kernel = templates.kernel(
-        "attention/merge_backward", element=outs.dtype, log2_lanes=lanes.bit_length() - 1, width=width
-    )
-    return kernel.prepare(
-        outs=outs.movedim(0, 3), lses=parts[1].movedim(0, 3), out_gradient=upstream[0], lse_gradient=upstream[1],
-        outs_gradient=gradients[0].movedim(0, 3), lses_gradient=gradients[1].movedim(0, 3),
-        grid=ceil_div(upstream[1].numel() * lanes, _THREADS),
-    )  # fmt: skip
 
 
 def _check(outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]) -> None:
@@ -108,36 +90,39 @@ def _rows(out: torch.Tensor, lse: torch.Tensor, packed: bool) -> list[torch.Tens
     return [(out.unsqueeze(-4) if packed else out).transpose(-2, -3), lse.unsqueeze(-3) if packed else lse]
 
 
-def _plan(outs: torch.Tensor, lses: torch.Tensor, *gradients: torch.Tensor) -> Plan:
-    """Given the gradients of the merged out and lse, it is the backward pass."""
-    _check(outs.unbind(), lses.unbind())
-    site, packed, dtype = dispatch.site_of(outs.device), outs.dim() == 4, outs.dtype
-    out_shape, lse_shape = (tuple(parts.shape[0 if gradients else 1 :]) for parts in (outs, lses))
+def _plan(plan: Plan, outs: torch.Tensor, lses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    results, packed = (plan.empty(outs.shape[1:], outs.dtype), plan.empty(lses.shape[1:], lses.dtype)), outs.dim() == 4
+    parts, whole = _rows(outs, lses, packed), _rows(*results, packed)
+    _merge(plan, [*parts, None], [*whole, None], 2 if len(outs) <= 2 else 4, _width(parts[0], whole[0]))
+    return results
 
-    new_out, new_lse = site.allocator(out_shape, dtype), site.allocator(lse_shape, torch.float32)
-    parts, written = _rows(outs, lses, packed), _rows(new_out(), new_lse(), packed)
-    if gradients:
-        launch = _prepare_backward(parts, _rows(gradients[0], gradients[1], packed), written)
-    else:
-        launch = _prepare_forward(parts, written)
 
-    def plan(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        results = new_out(), new_lse()
-        launch(*tensors, *results)
-        return results
-
-    return plan
+def _plan_backward(plan: Plan, outs: Any, lses: Any, out_gradient: Any, lse_gradient: Any) -> tuple[Any, Any]:
+    results, packed = (plan.empty(outs.shape, outs.dtype), plan.empty(lses.shape, lses.dtype)), outs.dim() == 4
+    pairs = (outs, lses), (out_gradient, lse_gradient), results
+    parts, upstream, gradients = (_rows(out, lse, packed) for out, lse in pairs)
+    width = _width(parts[0], upstream[0], gradients[0])
+    lanes = min(power_of_two_from(outs.shape[-1] // (2 * width)), plan.site.target.wave_size)
+    config = {"element": outs.dtype, "log2_lanes": lanes.bit_length() - 1, "width": width}
+    plan.launch(
+        templates.kernel("attention/merge_backward", **config), outs=parts[0].movedim(0, 3),
+        lses=parts[1].movedim(0, 3), out_gradient=upstream[0], lse_gradient=upstream[1],
+        outs_gradient=gradients[0].movedim(0, 3), lses_gradient=gradients[1].movedim(0, 3),
+        grid=ceil_div(upstream[1].numel() * lanes, _THREADS),
+    )  # fmt: skip
+    return results
 
 
 _op = Op(
     "merge_attention(Tensor outs, Tensor lses) -> (Tensor, Tensor)",
     _plan,
     lambda outs, lses: (outs.new_empty(outs.shape[1:]), lses.new_empty(lses.shape[1:])),
+    check=lambda outs, lses: _check(outs.unbind(), lses.unbind()),
     save=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     differentiate=lambda ctx, *gradients: _backward_op.call(*ctx.saved_tensors, *gradients),
 )
 _backward_op: Op = Op(
     "merge_attention_backward(Tensor outs, Tensor lses, Tensor out_gradient, Tensor lse_gradient) -> (Tensor, Tensor)",
-    _plan,
+    _plan_backward,
     lambda outs, lses, *gradients: (outs.new_empty(outs.shape), lses.new_empty(lses.shape)),
 )

@@ -6,12 +6,9 @@ from typing import Any
 
 import torch
 
-from portakern import dispatch
-from portakern.kernel import Kernel
 from portakern.ops import checks, templates
-from portakern.ops.op import Op, Plan
-
-_TENSORS = ("k_cache", "v_cache", "k", "v", "lengths", "pages", "cos", "sin")
+from portakern.ops.op import Op
+from portakern.ops.plan import Plan
 
 
 def cache_append(
@@ -39,18 +36,6 @@ def cache_append(
     return _op.call(k_cache, v_cache, k, v, lengths, pages, cos, sin, bool(interleaved))
 
 
-def kernel(
-    element: torch.dtype,
-    angle: torch.dtype,
-    length: torch.dtype = torch.int32,
-    page: torch.dtype = torch.int32,
-    interleaved: bool = True,
-) -> Kernel:
-    return templates.kernel(
-        "attention/cache_append", element=element, angle=angle, length=length, page=page, interleaved=interleaved
-    )
-
-
 def _check(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any, _: bool) -> None:
     """The index tensors and the rotary tables were checked under their callers' names."""
     for name, cache, new in (("k", k_cache, k), ("v", v_cache, v)):
@@ -66,23 +51,21 @@ def _check(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any,
     checks.same_device(k_cache=k_cache, v_cache=v_cache, k=k, v=v, lengths=lengths, pages=pages, cos=cos, sin=sin)
 
 
-def _plan(*arguments: Any) -> Plan:
-    *tensors, interleaved = arguments
-    _, _, k, _, lengths, pages, cos, _ = tensors
-    angle, page = k.dtype if cos is None else cos.dtype, torch.int32 if pages is None else pages.dtype
-    chosen = kernel(k.dtype, angle, lengths.dtype, page, interleaved or cos is None)
-    allocate = dispatch.site_of(k.device).allocator(tuple(lengths.shape), lengths.dtype)
-    launch = chosen.prepare(
-        **dict(zip(_TENSORS, tensors, strict=True)), ends=allocate(), grid=k.shape[0] * max(k.shape[1], 1)
-    )
-
-    def plan(*tensors: torch.Tensor) -> torch.Tensor:
-        ends = allocate()
-        torch.autograd.graph.increment_version(tensors[:2])
-        launch(**dict(zip(_TENSORS, tensors, strict=True)), ends=ends)
-        return ends
-
-    return plan
+def append(
+    plan: Plan, k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any,
+    interleaved: bool,
+) -> torch.Tensor:  # fmt: skip
+    kernel = templates.kernel(
+        "attention/cache_append", element=k.dtype, angle=k.dtype if cos is None else cos.dtype, length=lengths.dtype,
+        page=torch.int32 if pages is None else pages.dtype, interleaved=interleaved or cos is None,
+    )  # fmt: skip
+    ends = plan.empty(lengths.shape, lengths.dtype)
+    plan.call(lambda *caches: torch.autograd.graph.increment_version(caches), k_cache, v_cache)
+    plan.launch(
+        kernel, k_cache=k_cache, v_cache=v_cache, k=k, v=v, lengths=lengths, pages=pages, cos=cos, sin=sin, ends=ends,
+        grid=k.shape[0] * max(k.shape[1], 1),
+    )  # fmt: skip
+    return ends
 
 
 def _check_values(
@@ -101,7 +84,7 @@ def _check_values(
 _op = Op(
     "cache_append(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? pages, "
     "Tensor? cos, Tensor? sin, bool interleaved) -> Tensor",
-    _plan,
+    append,
     lambda *arguments: arguments[4].new_empty(arguments[4].shape),
     check=_check,
     check_values=_check_values,

@@ -1,0 +1,59 @@
+"""Attention's record."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from portakern.ops.attention import backward, cache_append, forward, rope, validation
+from portakern.ops.attention.options import Extras, Options
+from portakern.ops.family import HALVES, LENGTHS, Calls, Example, Family
+from portakern.ops.plan import Plan
+
+BF16, FP16 = HALVES
+_CAUSAL = Options(right=0)
+_HEADS = ((32, 8, 128), (12, 12, 64))  # of queries, of keys, and their size: Llama 3's and GPT-2's
+
+
+def training(dtype: torch.dtype, D: int, B: int = 4, T: int = 4096, H: int = 8, Hkv: int = 2) -> Calls:
+    def call(plan: Plan) -> None:
+        q, k = (plan.empty((B, T, heads, D), dtype) for heads in (H, Hkv))
+        out, lse, residual = forward.attend(plan, q, k, k, Extras(), _CAUSAL)
+        if D <= validation.LARGEST_BACKWARD_HEAD:
+            backward.gradients(plan, backward.Saved(q, k, k, out, lse, residual, out, None), Extras(), _CAUSAL, False)
+
+    return call
+
+
+def _paged_step(plan: Plan) -> None:
+    q, new, pages = (plan.empty(shape, BF16) for shape in ((1, 1, 8, 128), (1, 1, 2, 128), (256, 16, 2, 128)))
+    table, angles = plan.empty((1, 256), torch.int32), plan.empty((4096, 64), torch.float32)
+    q = rope.rotated(plan, q, angles, angles, None, interleaved=False, back=False)
+    lengths = cache_append.append(plan, pages, pages, new, new, table[:, 0], table, angles, angles, interleaved=False)
+    forward.attend(plan, q, pages, pages, Extras(kv_lens=lengths, block_table=table), _CAUSAL)
+
+
+def _usual_calls(plan: Plan) -> None:
+    for dtype, (H, Hkv, D), B, T in itertools.product(HALVES, _HEADS, (1, 8), LENGTHS):
+        k = plan.empty((B, T, Hkv, D), dtype)
+        forward.attend(plan, plan.empty((B, 1, H, D), dtype), k, k, Extras(), _CAUSAL)
+        training(dtype, D, B, T, H, Hkv)(plan)
+
+
+FAMILY = Family(
+    "attention",
+    {
+        "fp16 D=64": Example("attention_forward", training(FP16, 64), FP16),
+        "backward fp16 D=64": Example("attention_backward", training(FP16, 64), FP16),
+        "bf16 D=128": Example("attention_forward", training(BF16, 128), BF16),
+        "backward bf16 D=128": Example("attention_backward", training(BF16, 128), BF16),
+        "paged decode bf16 D=128": Example("attention_forward", _paged_step, BF16),
+        "merge of split keys": Example("attention_merge", _paged_step),
+        "bf16 rope": Example("attention_rope", _paged_step),
+        "bf16 cache append": Example("attention_cache_append", _paged_step),
+    },
+    _usual_calls,
+    suite=[f"portakern.suite.{name}" for name in ("attention", "attention_gradients", "attention_parts", "kvcache")],
+    bench=["portakern.bench.attention"],
+)

@@ -1,0 +1,55 @@
+"""The int8 ops' record."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from portakern.ops.family import HALVES, LENGTHS, Calls, Example, Family
+from portakern.ops.int8 import linear, matmul, quantizing
+from portakern.ops.plan import Plan
+
+BF16, INT8 = torch.bfloat16, torch.int8
+_LAYERS = ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))  # Llama 3 8B's
+
+
+def _exact(M: int = 8192, N: int = 8192, K: int = 8192) -> Calls:
+    return lambda plan: matmul.multiply(plan, plan.empty((M, K), INT8), plan.empty((N, K), INT8), *[None] * 4)
+
+
+def _layer(
+    mode: str = "row", M: int = 8192, N: int = 8192, K: int = 8192, block: int = 128, weight_block: int = 0,
+    dtype: torch.dtype = BF16,
+) -> Calls:  # fmt: skip
+    def call(plan: Plan) -> None:
+        values, _, scales = quantizing.quantized(plan, plan.empty((N, K), dtype), weight_block, True)
+        linear.apply(plan, plan.empty((M, K), dtype), None, values, scales.T, K, weight_block, True, mode, block)
+
+    return call
+
+
+def _usual_calls(plan: Plan) -> None:
+    rows = (*LENGTHS[:6], *range(64, 4097, 64))  # tiles are chosen to fill the device
+    for dtype, (N, K), M in itertools.product(HALVES, _LAYERS, rows):
+        _layer("row", M, N, K, dtype=dtype)(plan)
+        _exact(M, N, K)(plan)
+
+
+FAMILY = Family(
+    "int8",
+    {
+        "int32": Example("int8_matmul", _exact(), INT8),
+        "scaled bf16": Example("int8_matmul", _layer(), INT8),
+        "scaled bf16, M=16": Example("int8_matmul", _layer(M=16), INT8),
+        "scaled bf16, M=1": Example("int8_few_rows", _layer(M=1)),
+        "blocks of 32, M=16": Example("int8_matmul", _layer("block", 16, block=32, weight_block=32), INT8),
+        "blocks of 128": Example("int8_matmul", _layer("block"), INT8),
+        "blocks of 32": Example("int8_matmul", _layer("block", block=32, weight_block=32), INT8),
+        "15bit": Example("int8_matmul", _layer("15bit"), INT8),
+        "float activations": Example("int8_float_matmul", _layer("float"), BF16),
+    },
+    _usual_calls,
+    suite=["portakern.suite.int8", "portakern.suite.int8_linear"],
+    bench=["portakern.bench.int8"],
+)
