@@ -14,7 +14,7 @@ for source in "$away"/portakern-*.whl "git+$("$python" -c 'import pathlib, sys; 
   "$python" -m pip install --quiet --disable-pip-version-check --no-deps --target site "$source"
   [ "$(ls site | grep -v dist-info | xargs)" = "bin portakern" ]  # kernels/ and backends/ are no top-level names
   export PYTHONPATH="$away/site"
-  "$python" -c 'import sys, portakern.sources as s; sys.exit(not s.KERNELS.is_relative_to(sys.argv[1]))' "$(pwd -P)"
+  "$python" -c 'import sys, portakern.runtime.sources as s; sys.exit(not s.KERNELS.is_relative_to(sys.argv[1]))' "$(pwd -P)"
   site/bin/portakern demo
   site/bin/portakern matrix --target host --op softmax
 done

@@ -1,9 +1,6 @@
 """GPU kernels written once, for NVIDIA and AMD. Importing this compiles nothing and needs no GPU."""
 
 from portakern import distributed, flash_attn, integrations, nn, reference
-from portakern.capabilities import probe, wave_size
-from portakern.errors import CompileError, DeviceError, Error, ToolchainError
-from portakern.kernel import Kernel
 from portakern.nn.conversion import quantize_model
 from portakern.nn.gguf_files import from_gguf, read_gguf
 from portakern.ops.attention import attention, scaled_dot_product_attention
@@ -12,7 +9,10 @@ from portakern.ops.attention.rope import rope
 from portakern.ops.int8 import Int8Weight, int8_linear, int8_matmul, quantize
 from portakern.ops.inverse import chunked_inverse
 from portakern.ops.softmax import cross_entropy, log_softmax, softmax
-from portakern.settings import config
+from portakern.runtime.errors import CompileError, DeviceError, Error, ToolchainError
+from portakern.runtime.kernel import Kernel
+from portakern.runtime.settings import config
+from portakern.tools.capabilities import probe, wave_size
 
 __all__ = [
     "CompileError",

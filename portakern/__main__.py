@@ -1,3 +1,3 @@
-from portakern.cli import main
+from portakern.tools.cli import main
 
 main()

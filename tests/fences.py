@@ -7,7 +7,7 @@ import mmap
 
 import torch
 
-from portakern import settings
+from portakern.runtime import settings
 from portakern.suite.case import Trial
 
 FENCE_BYTES = 16 * 2**20

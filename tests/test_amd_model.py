@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import portakern as pk
-from portakern import targets
+from portakern.runtime import targets
 
 FP16, BF16, INT8 = torch.float16, torch.bfloat16, torch.int8
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import portakern as pk
-from portakern import arrays
+from portakern.runtime import arrays
 
 strict = pytest.importorskip("array_api_strict")
 

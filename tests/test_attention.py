@@ -67,7 +67,7 @@ def test_backward_keeps_the_forward_passes_settings(monkeypatch):
         out = pk.attention(q, q, q)
 
     def spy(kernel, *args, **options):
-        seen.append(pk.settings.current().settings.emulate)
+        seen.append(pk.runtime.settings.current().settings.emulate)
         return prepare(kernel, *args, **options)
 
     monkeypatch.setattr(pk.Kernel, "prepared", spy)

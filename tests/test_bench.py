@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
-from portakern import bench
-from portakern.bench import gated_delta, generation, measure, models, plot
-from portakern.cli import bench as command
-from portakern.cli.common import Op
+from portakern.tools import bench
+from portakern.tools.bench import gated_delta, generation, measure, models, plot
+from portakern.tools.cli import bench as command
+from portakern.tools.cli.common import Op
 
 CPU = torch.device("cpu")
 

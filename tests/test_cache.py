@@ -22,11 +22,11 @@ from toolchains import require
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern import cache, compilers, sources, targets
-from portakern.cli import app
-from portakern.compilers import cxx, fingerprints
-from portakern.drivers import shared_objects
 from portakern.ops.int8 import product
+from portakern.runtime import cache, compilers, sources, targets
+from portakern.runtime.compilers import cxx, fingerprints
+from portakern.runtime.drivers import shared_objects
+from portakern.tools.cli import app
 
 BINARY = cache.Binary(b"\x7fELF" + bytes(100), "a log")
 NOBODY = 65534

@@ -9,7 +9,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from portakern.cli import app
+from portakern.tools.cli import app
 
 
 def python(*args, **environment):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import portakern as pk
-from portakern import dispatch
+from portakern.runtime import dispatch
 
 SOURCE = """
 struct Args { pk::Tensor<int, 2> seen; int deserter; };

@@ -10,12 +10,13 @@ from toolchains import require, require_inspection, require_rocwmma
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern import compilers, inspection, manifest, ops, sources, targets
-from portakern.cache import Binary
-from portakern.cli import app
-from portakern.compilers import hip_clang, hiprtc, nvrtc, rocwmma
+from portakern import inspection, ops
 from portakern.inspection import amd, nvidia
 from portakern.ops.family import Example
+from portakern.runtime import compilers, manifest, sources, targets
+from portakern.runtime.cache import Binary
+from portakern.runtime.compilers import hip_clang, hiprtc, nvrtc, rocwmma
+from portakern.tools.cli import app
 
 # One target of each family, and how its matrix instructions begin.
 FAMILIES = {

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import portakern as pk
-from portakern import cupy_streams
+from portakern.runtime import cupy_streams
 
 # In a process of its own, since the fault that it guards against is a GPU that never finishes.
 DROPPED = """

@@ -5,7 +5,7 @@ import torch
 from toolchains import require
 
 import portakern as pk
-from portakern import compilers, dispatch, targets
+from portakern.runtime import compilers, dispatch, targets
 
 X = torch.tensor([0.1, 0.45, 0.7, 0.93])
 Y = torch.tensor([2.5, -1.5, 0.25, 3.0])

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import portakern as pk
-from portakern.bench import gated_delta, measure, timing
 from portakern.integrations import fla as integration
 from portakern.suite.accuracy import error_share
+from portakern.tools.bench import gated_delta, measure, timing
 
 INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1"
 

@@ -8,7 +8,8 @@ import torch
 from op_calls import CALLS, both_passes
 
 import portakern as pk
-from portakern import settings, warming
+from portakern.runtime import settings
+from portakern.tools import warming
 
 BF16 = torch.bfloat16
 NEEDED_BYTES = 20 * 2**30

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from portakern import sources
+from portakern.runtime import sources
 
 MANUAL = (Path(__file__).parents[1] / "docs" / "header.md").read_text(encoding="utf-8")
 FILES = [

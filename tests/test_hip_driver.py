@@ -22,10 +22,11 @@ from toolchains import require, require_module
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern import cli, compilers, dispatch, manifest, rocm, settings, targets
-from portakern.compilers import hiprtc
-from portakern.drivers import hip, host
-from portakern.drivers.base import Geometry
+from portakern.runtime import compilers, dispatch, manifest, rocm, self_test, settings, targets
+from portakern.runtime.compilers import hiprtc
+from portakern.runtime.drivers import hip, host
+from portakern.runtime.drivers.base import Geometry
+from portakern.tools import cli
 
 pytestmark = pytest.mark.skipif(bool(torch.version.hip), reason="this process has the real HIP runtime")
 
@@ -109,6 +110,7 @@ class Machine:
         """From here on, CPU tensors count as being on that GPU."""
         device = dispatch.gpu(index)
         device.torch_device = torch.device("cpu")
+        self_test.settle(device)
         site = dispatch.Site(device, device.target, lambda shape, dtype: lambda: torch.empty(shape, dtype=dtype))
         self._monkeypatch.setattr(dispatch, "site_of", lambda where: site)
         return device
@@ -267,8 +269,8 @@ def test_never_a_second_runtime(stand_in, tmp_path, already_bound):
     script = """
 import ctypes, sys, torch
 from hip import hip
-from portakern import rocm
-from portakern.drivers import hip_binding
+from portakern.runtime import rocm
+from portakern.runtime.drivers import hip_binding
 torch.__file__ = sys.argv[1] + "/torch/__init__.py"
 ctypes.CDLL(sys.argv[2])
 if sys.argv[3] == "True":

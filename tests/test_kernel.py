@@ -6,7 +6,7 @@ import torch
 from toolchains import require
 
 import portakern as pk
-from portakern import compilers, targets
+from portakern.runtime import compilers, targets
 
 SCALE = """
 #include <portakern.h>

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import portakern as pk
-from portakern import settings
+from portakern.runtime import settings
 
 BF16, FP32, INT8, INT32 = torch.bfloat16, torch.float32, torch.int8, torch.int32
 PAST = 2**30 + 1

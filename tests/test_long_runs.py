@@ -119,7 +119,7 @@ def test_a_plan_keeps_no_tensor(name, device):
     gc.disable()
     try:
         # New settings make new plans. Autograd's own thread would let go of the gradients a moment after they return.
-        with pk.settings.override(allocate=allocate), torch.autograd.set_multithreading_enabled(False):
+        with pk.runtime.settings.override(allocate=allocate), torch.autograd.set_multithreading_enabled(False):
             inputs = CALLS[name].inputs(21, device, learning=True)
             made += map(weakref.ref, inputs)
             both_passes(CALLS[name], inputs)

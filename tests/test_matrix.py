@@ -15,11 +15,13 @@ from toolchains import require_inspection
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern import capabilities, dispatch, settings, suite, targets
-from portakern.cli import common, matrix
+from portakern import suite
 from portakern.inspection import amd
-from portakern.matrix import checks, plan, report, runner, worker
+from portakern.runtime import dispatch, settings, targets
 from portakern.suite.case import Cases
+from portakern.tools import capabilities
+from portakern.tools.cli import common, matrix
+from portakern.tools.matrix import checks, plan, report, runner, worker
 
 app = typer.Typer()
 app.command()(common.reporting_errors(matrix.command))

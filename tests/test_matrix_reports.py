@@ -9,8 +9,8 @@ import pytest
 from markdown_it import MarkdownIt
 from test_matrix import invoke
 
-from portakern import files
-from portakern.matrix import junit, markdown, report, summary
+from portakern.runtime import files
+from portakern.tools.matrix import junit, markdown, report, summary
 
 # Made-up results in the first format. Never edit it: every release must read it.
 VERSION_1 = Path(__file__).parent / "data" / "matrix-report-v1.json"

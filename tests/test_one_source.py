@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import portakern
-from portakern import sources
+from portakern.runtime import sources
 
 VENDOR_WORDS = re.compile(
     r"nvidia|\bamd|cuda|\bhip(?:rtc)?\b|\brocm|rocwmma|opencl|hopper|ampere|[cr]dna|\bsm_?\d|\bgfx|wgmma|mfma|\btma\b"

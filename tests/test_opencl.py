@@ -10,10 +10,11 @@ import test_tutorial
 import torch
 
 import portakern as pk
-from portakern import dispatch, suite
-from portakern.compilers import spirv
-from portakern.drivers import opencl, staging
-from portakern.drivers.base import Extent
+from portakern import suite
+from portakern.runtime import dispatch
+from portakern.runtime.compilers import spirv
+from portakern.runtime.drivers import opencl, staging
+from portakern.runtime.drivers.base import Extent
 
 CASES = [
     "header/fragments[dtype=float16]",
@@ -164,7 +165,7 @@ def test_a_compile_error_names_the_line(on_opencl):
 def test_sub_groups_as_waves(on_opencl, name):
     """A CPU's sub-groups serve for these, whose waves all take one path. Devices are opened once in a process."""
     code = f"""from portakern import suite
-print(pk.dispatch.opencl_device(0).uses_sub_groups, suite.run({{c.id: c for c in suite.CASES}}[{name!r}], "cpu"))"""
+print(pk.runtime.dispatch.opencl_device(0).uses_sub_groups, suite.run({{c.id: c for c in suite.CASES}}[{name!r}], "cpu"))"""
     done = python(code, PORTAKERN_OPENCL="0", PORTAKERN_OPENCL_WAVES="sub_groups")
     assert done.stdout.startswith("True Outcome(status='passed'"), done.stdout + done.stderr
 
@@ -185,7 +186,7 @@ def test_the_innermost_of_emulate_and_opencl_wins(on_opencl):
 
 
 def test_the_environment_chooses_the_device(on_opencl):
-    done = python("print(pk.dispatch.site_of(torch.device('cpu')).target.name)", PORTAKERN_OPENCL="0")
+    done = python("print(pk.runtime.dispatch.site_of(torch.device('cpu')).target.name)", PORTAKERN_OPENCL="0")
     assert done.stdout == "opencl\n", done.stderr
 
 

@@ -10,8 +10,9 @@ import pytest
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern import compilers, targets, verification
-from portakern.cli import app
+from portakern.runtime import compilers, targets
+from portakern.tools import verification
+from portakern.tools.cli import app
 
 SCRIPT = Path(__file__).parent.parent / "ci" / "toolchains.sh"
 
@@ -60,7 +61,7 @@ def test_an_unknown_target_is_wrong_usage():
 
 def test_a_bare_machine_is_told_what_to_install():
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1", "CXX": "no-such-compiler"}
-    script = "import sys; sys.modules['pyopencl'] = None; from portakern.cli import main; main()"
+    script = "import sys; sys.modules['pyopencl'] = None; from portakern.tools.cli import main; main()"
     environment = {**os.environ, **hidden, "HSA_OVERRIDE_GFX_VERSION": "10.3.0"}
     done = subprocess.run(
         [sys.executable, "-c", script, "probe", "--json"], env=environment, capture_output=True, check=True

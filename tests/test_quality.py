@@ -5,7 +5,7 @@ import gzip
 import pytest
 import torch
 
-from portakern import quality
+from portakern.tools import quality
 
 TEXT = b"The quick brown fox jumps over the dog.\n\n"
 

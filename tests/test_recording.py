@@ -17,7 +17,8 @@ from toolchains import require
 from torch._subclasses import FakeTensorMode
 
 import portakern as pk
-from portakern import compilers, records, settings, targets, warming
+from portakern.runtime import compilers, records, settings, targets
+from portakern.tools import warming
 
 CPU = torch.device("cpu")
 
@@ -142,7 +143,7 @@ def test_a_gpus_self_test_is_built_with_the_lowering_that_needs_it():
     require(compilers.native, target)
     device = warming.like_absent(target, 108)
     warming.replay(device, records.Call("fill", {"VALUE": 3}, {"lowering": "alias"}, False, False, FILL))
-    assert len(device.images) == 1 + len(pk.self_test.ELEMENTS)
+    assert len(device.images) == 1 + len(pk.runtime.self_test.ELEMENTS)
 
 
 @pytest.mark.parametrize(

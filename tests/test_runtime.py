@@ -13,11 +13,11 @@ import torch
 from op_calls import CALLS, TRAINED, assert_same, both_passes
 
 import portakern as pk
-from portakern import settings, targets
 from portakern.ops.attention import backward, forward
 from portakern.ops.attention.options import Extras, Options
 from portakern.ops.attention.problem import Problem
 from portakern.ops.checks import FLOATS
+from portakern.runtime import settings, targets
 from portakern.suite.attention_gradients import deterministic
 from portakern.suite.case import Trial
 

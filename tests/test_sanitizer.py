@@ -10,7 +10,7 @@ from toolchains import require
 
 import portakern as pk
 from portakern import suite
-from portakern.compilers import cxx
+from portakern.runtime.compilers import cxx
 
 PRELUDE = f"import sys, torch, portakern as pk; sys.path.append({str(Path(__file__).parent)!r})"
 

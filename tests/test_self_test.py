@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import portakern as pk
-from portakern import compilers, dispatch, self_test, targets
-from portakern.drivers import host
-from portakern.drivers.gpu import Gpu
+from portakern.runtime import compilers, dispatch, self_test, targets
+from portakern.runtime.drivers import host
+from portakern.runtime.drivers.gpu import Gpu
 
 FILL = 'extern "C" __global__ void fill(int* x) { x[0] = 1; }'
 # What a wmma library does on an architecture that it does not know, here for one size of element.
@@ -54,6 +54,7 @@ def run_on(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
 
     def run(device, lowering="auto"):
+        self_test.settle(device)
         site = dispatch.Site(device, device.target.restricted(lowering), device.allocator)
         monkeypatch.setattr(dispatch, "site_of", lambda where: site)
         pk.Kernel(FILL, "fill")(torch.zeros(1, dtype=torch.int32), grid=1, block=1)
@@ -98,11 +99,11 @@ def test_on_hardware_under_capture(gpu):
         device.compiler().options(device.target.restricted("alias"))
     except pk.ToolchainError as error:
         pytest.skip(str(error))
-    device._working.clear()
+    device.trusted.clear()
     graph = torch.cuda.CUDAGraph()
     with pk.config(lowering="alias"), torch.cuda.graph(graph):
         pk.Kernel(FILL, "fill")(x, grid=1, block=1)
     assert x.item() == 0
     graph.replay()
     assert x.item() == 1
-    assert device._working == {"alias"} or device.target.matrix == "plain"
+    assert device.trusted == {"alias"} or device.target.matrix == "plain"

@@ -8,10 +8,11 @@ import torch
 from toolchains import require, require_module
 
 import portakern as pk
-from portakern import dispatch, settings, suite
-from portakern.compilers import hiprtc
-from portakern.drivers import simulator
-from portakern.matrix import plan, runner
+from portakern import suite
+from portakern.runtime import dispatch, settings
+from portakern.runtime.compilers import hiprtc
+from portakern.runtime.drivers import simulator
+from portakern.tools.matrix import plan, runner
 
 FIRST_OF_EACH_OP = {case.op: case for case in reversed(suite.CASES) if case.scale == suite.Scale.QUICK}
 CASES = [case for op, case in FIRST_OF_EACH_OP.items() if op != "header"]

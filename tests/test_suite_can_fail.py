@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import portakern as pk
-from portakern import settings, sources, suite
+from portakern import suite
 from portakern.ops import templates
+from portakern.runtime import settings, sources
 from portakern.suite import accuracy
 from portakern.suite.case import Trial
 

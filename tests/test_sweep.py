@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
-from portakern.bench import measure, sweep
-from portakern.cli.bench import print_cliffs
+from portakern.tools.bench import measure, sweep
+from portakern.tools.cli.bench import print_cliffs
 
 OPS = ["attention", "softmax", "int8", "inverse"]
 

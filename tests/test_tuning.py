@@ -10,12 +10,13 @@ import typer
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern import bench, settings, targets, tuning
-from portakern.bench import tune
-from portakern.bench.measure import Contest
-from portakern.cli import app
-from portakern.cli.bench import run_tuning
 from portakern.ops.int8 import product
+from portakern.runtime import settings, targets, tuning
+from portakern.tools import bench
+from portakern.tools.bench import tune
+from portakern.tools.bench.measure import Contest
+from portakern.tools.cli import app
+from portakern.tools.cli.bench import run_tuning
 
 CPU, HOPPER = torch.device("cpu"), targets.find("sm_90a")
 M, N, K = 120, 250, 300

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from portakern import compilers, targets
-from portakern.compilers import hiprtc, rocwmma
-from portakern.errors import ToolchainError
 from portakern.inspection import amd, nvidia
+from portakern.runtime import compilers, targets
+from portakern.runtime.compilers import hiprtc, rocwmma
+from portakern.runtime.errors import ToolchainError
 
 
 def missing(reason):

@@ -1,6 +1,6 @@
 // The entry point. Every kernel gets the same one, pk_entry, which takes one buffer and its local memory.
 //
-// portakern/drivers/staging.py fills the buffer: a flag for each 8-byte word of the parameters, the parameters,
+// portakern/runtime/drivers/staging.py fills the buffer: a flag for each 8-byte word of the parameters, the parameters,
 // and then the tensors. A flagged word is a pointer, given as an offset into the buffer.
 #pragma once
 

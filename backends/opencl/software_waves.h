@@ -2,7 +2,7 @@
 //
 // Waves may take different paths, yet the whole work-group must reach the same barrier. So a lane that has to wait
 // pauses: it notes where it is and jumps to the one place that has barriers, pk_next_turn, which says who goes on.
-// C++ cannot write those jumps, so portakern/compilers/pauses.py puts them in. The numbers are the same there.
+// C++ cannot write those jumps, so portakern/runtime/compilers/pauses.py puts them in. The numbers are the same there.
 #pragma once
 
 namespace pk::opencl {

@@ -3,7 +3,7 @@
 
 namespace pk::detail {
 
-// portakern/manifest.py reads these records; the numbers are the same there.
+// portakern/runtime/manifest.py reads these records; the numbers are the same there.
 enum class Kind { scalar, pointer, tensor, source, mapped_source, jobs };
 
 struct Parameter {

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import once_differentiable
 
-from portakern import settings
 from portakern.distributed.ring import Ring
 from portakern.distributed.seeds import seed_of_part
 from portakern.ops import autocast, checks
@@ -22,6 +21,7 @@ from portakern.ops.attention.api import draw_seed
 from portakern.ops.attention.merge import merge_attention
 from portakern.ops.attention.options import UNBOUNDED, Extras, Options, parse
 from portakern.ops.attention.problem import keeps_residual
+from portakern.runtime import settings
 
 
 def context_parallel_attention(

@@ -16,10 +16,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from portakern import recording
+from portakern.runtime import recording, torch_internals
 
 Arguments = dict[str, Any]
 
@@ -38,7 +37,7 @@ def rule(*names: str) -> Callable[[Callable[[Arguments], Layout]], Callable[[Arg
 
     def register(describe: Callable[[Arguments], Layout]) -> Callable[[Arguments], Layout]:
         def dispatch(_: type, op: Any, types: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
-            arguments = dict(zip((argument.name for argument in op._schema.arguments), args, strict=True))
+            arguments = dict(zip(torch_internals.argument_types(op), args, strict=True))
             return _call(op, arguments, describe(arguments))
 
         for name in names:
@@ -89,16 +88,20 @@ class Split:
         x = x.detach()  # this runs below autograd
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
-        return _arrived(x.redistribute(self.mesh, self._placements(self._names[name], Replicate())).to_local())
+        return torch_internals.waited_for(
+            x.redistribute(self.mesh, self._placements(self._names[name], Replicate())).to_local()
+        )
 
     def summed(self, x: torch.Tensor) -> torch.Tensor:
         """Over the devices that hold different parts."""
-        return _arrived(
+        return torch_internals.waited_for(
             DTensor.from_local(x, self.mesh, self._placements("", Partial()), run_check=False).full_tensor()
         )
 
     def of_first_device(self, x: torch.Tensor) -> torch.Tensor:
-        return _arrived(DTensor.from_local(x[None], self.mesh, [Shard(0)] * self.mesh.ndim).full_tensor())[0]
+        return torch_internals.waited_for(
+            DTensor.from_local(x[None], self.mesh, [Shard(0)] * self.mesh.ndim).full_tensor()
+        )[0]
 
     def result(self, x: torch.Tensor, names: str | None, whole: torch.Tensor) -> DTensor:
         placements = self._placements(_aligned(names or "", whole), Replicate() if names is None else Partial())
@@ -131,8 +134,3 @@ def _aligned(names: str, x: torch.Tensor) -> str:
     """A name for each dimension. One of size 1 is broadcast, so it is never split."""
     padded = names.rjust(x.dim(), ".")[max(len(names) - x.dim(), 0) :]
     return "".join("." if size == 1 else letter for letter, size in zip(padded, x.shape, strict=True))
-
-
-def _arrived(x: torch.Tensor) -> torch.Tensor:
-    """A collective's result is a wrapper until it is waited for."""
-    return x.wait() if isinstance(x, AsyncCollectiveTensor) else x

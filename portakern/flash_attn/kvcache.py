@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portakern import arrays
 from portakern.flash_attn.options import scoring
 from portakern.ops import checks
 from portakern.ops.attention import attention, validation
 from portakern.ops.attention.cache_append import cache_append
 from portakern.ops.attention.options import Extras
 from portakern.ops.attention.rope import rope
+from portakern.runtime import arrays
 
 
 class _Cache(NamedTuple):

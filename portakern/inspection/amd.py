@@ -6,10 +6,10 @@ import io
 import re
 from collections.abc import Iterator
 
-from portakern.cache import Binary
-from portakern.compilers import hip_clang
-from portakern.errors import ToolchainError
 from portakern.inspection import base
+from portakern.runtime.cache import Binary
+from portakern.runtime.compilers import hip_clang
+from portakern.runtime.errors import ToolchainError
 
 # How each lowering's instructions begin.
 MATRIX = {"mfma": ("v_mfma",), "wmma": ("v_wmma",), "alias": ("v_mfma", "v_wmma")}

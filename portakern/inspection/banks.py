@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy
 
-from portakern.drivers import host
+from portakern.runtime.drivers import host
 
 _WIDEST = 16
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from portakern.errors import ToolchainError
+from portakern.runtime.errors import ToolchainError
 
 
 @dataclass(frozen=True)

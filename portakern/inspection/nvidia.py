@@ -9,9 +9,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from portakern.cache import Binary
-from portakern.errors import ToolchainError
 from portakern.inspection import base
+from portakern.runtime.cache import Binary
+from portakern.runtime.errors import ToolchainError
 
 # How each lowering's instructions begin.
 MATRIX = {"wgmma": ("HGMMA", "IGMMA"), "mma": ("HMMA", "IMMA"), "alias": ("HMMA", "IMMA")}

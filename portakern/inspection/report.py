@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from portakern import compilers, manifest, ops, targets
-from portakern.errors import CompileError, ToolchainError
+from portakern import ops
 from portakern.inspection import amd, base, nvidia
-from portakern.kernel import Kernel
-from portakern.targets import Target
+from portakern.runtime import compilers, manifest, targets
+from portakern.runtime.errors import CompileError, ToolchainError
+from portakern.runtime.kernel import Kernel
+from portakern.runtime.targets import Target
 
 # Which matrix instructions a kernel must have: the lowering's own, any of the vendor's, or none.
 Products = Literal["best", "any", "none"]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy
 import torch
 
-from portakern.errors import ToolchainError
 from portakern.nn import gguf_header
 from portakern.ops.int8.weight import by_block, check_block, quantize
+from portakern.runtime.errors import ToolchainError
 from portakern.weights import Int8Weight
 
 # A block of these is 32 small integers after one fp16 scale, which is an Int8Weight's own form.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from portakern.runtime import torch_internals
 
 _Tensor: Any = torch.Tensor
 _DEVICE_QUERIES = tuple(getattr(_Tensor, name).__get__ for name in ("device", "is_cuda", "is_cpu", "is_meta"))
@@ -29,12 +30,12 @@ class ReadOnly(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.without_subclass_functions():
             if func == _Tensor.data.__set__:
                 refuse_edit()
             if func in _COPIERS:
                 return func(args[0].as_subclass(torch.Tensor), *args[1:])
-            given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ReadOnly)]
+            given = [leaf for leaf in torch_internals.trees().tree_leaves((args, kwargs)) if isinstance(leaf, ReadOnly)]
             versions = [tensor._version for tensor in given]
             result = func(*args, **(kwargs or {}))
             if versions != [tensor._version for tensor in given]:
@@ -49,7 +50,11 @@ class ReadOnly(torch.Tensor):
 
             if isinstance(result, torch.Tensor):
                 return guarded(result)
-            return tree_map_only(torch.Tensor, guarded, result) if type(result) in (tuple, list) else result
+            return (
+                torch_internals.trees().tree_map_only(torch.Tensor, guarded, result)
+                if type(result) in (tuple, list)
+                else result
+            )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_is_param":  # how torch.nn.Parameter(layer.weight.data) ends: these floats are now its own
@@ -80,12 +85,12 @@ class WeightView(torch.Tensor):
         if func in _UNFREEZERS and (args[1] if len(args) > 1 else kwargs.get("requires_grad", True)):
             refuse_edit()
         if func in _OTHER_QUERIES or func in _UNFREEZERS:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_internals.without_subclass_functions():
                 return func(*args, **kwargs)
         weight = args[1] if func is torch.nn.functional.linear and len(args) > 1 else None
         if isinstance(weight, cls) and not weight.layer.transposed:
             return weight.layer.multiply(args[0], args[2] if len(args) > 2 else kwargs.get("bias"))
-        args, kwargs = tree_map_only(cls, _read, (args, kwargs))
+        args, kwargs = torch_internals.trees().tree_map_only(cls, _read, (args, kwargs))
         return func(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from portakern import arrays, settings
+from portakern.runtime import arrays, settings
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)

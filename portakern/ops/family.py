@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from portakern.dispatch import Site
-from portakern.kernel import Kernel
 from portakern.ops.plan import Plan
-from portakern.targets import KIB, Target
+from portakern.runtime.dispatch import Site
+from portakern.runtime.kernel import Kernel
+from portakern.runtime.targets import KIB, Target
 
 Calls = Callable[[Plan], object]  # it calls planners, on tensors from the plan's `empty`
 

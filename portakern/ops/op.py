@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from portakern import dispatch, recording, settings, torch_internals
-from portakern.arguments import VECTOR_BYTES
 from portakern.ops import checks  # noqa: F401, as _SOURCE uses it
 from portakern.ops.plan import Plan
+from portakern.runtime import dispatch, recording, settings, torch_internals
+from portakern.runtime.arguments import VECTOR_BYTES
 
 MOST_PLANS = 512  # of one op; then the oldest goes
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from portakern import arguments
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import round_up
+from portakern.runtime import arguments
 
 
 def as_source(plan: Plan, tensor: torch.Tensor) -> torch.Tensor:

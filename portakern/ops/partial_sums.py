@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from portakern import arguments
 from portakern.ops import templates
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
+from portakern.runtime import arguments
 
 _THREADS = 256
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from portakern import launch
-from portakern.arguments import VECTOR_BYTES
-from portakern.dispatch import Site
-from portakern.kernel import Kernel
 from portakern.ops.sizes import round_up
+from portakern.runtime import launch
+from portakern.runtime.arguments import VECTOR_BYTES
+from portakern.runtime.dispatch import Site
+from portakern.runtime.kernel import Kernel
 
 _SMALL_BYTES = 2**20  # scratch tensors up to this size share one allocation, since each takes about a microsecond
 _SCRATCH_ALIGNMENT = 256

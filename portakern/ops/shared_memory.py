@@ -8,9 +8,9 @@ from typing import TypeVar
 
 import torch
 
-from portakern.kernel import C_TYPES
 from portakern.ops.sizes import round_up
-from portakern.targets import KIB, Target
+from portakern.runtime.kernel import C_TYPES
+from portakern.runtime.targets import KIB, Target
 
 _Tiling = TypeVar("_Tiling")
 
@@ -25,7 +25,8 @@ class SharedType:
     bytes: int
 
     def ring(self, stages: int) -> SharedType:
-        return SharedType(f"pk::Ring<{self.source}, {stages}>", stages * self.bytes)
+        """One with no stages still takes a place."""
+        return SharedType(f"pk::Ring<{self.source}, {stages}>", stages * self.bytes or 1)
 
     def array(self, count: int) -> SharedType:
         return SharedType(f"{self.source}[{count}]", count * self.bytes)

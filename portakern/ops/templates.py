@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from portakern.kernel import C_TYPES, Kernel
 from portakern.ops.shared_memory import SharedType
+from portakern.runtime.kernel import C_TYPES, Kernel
 
 _ENTRY = """#include "{path}.h"
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portakern import arrays
 from portakern.reference.dropout import kept
+from portakern.runtime import arrays
 
 
 class _Scoring(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from portakern import arrays
+from portakern.runtime import arrays
 from portakern.weights import Int8Weight
 
 

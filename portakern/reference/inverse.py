@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from portakern import arrays
+from portakern.runtime import arrays
 
 
 @arrays.accepted

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
 from portakern.reference.attention import attention
 from portakern.reference.rope import rope
+from portakern.runtime import arrays
 
 
 @arrays.accepted

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
+from portakern.runtime import arrays
 
 
 @arrays.accepted

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from portakern import reference, torch_internals
+from portakern import reference
 from portakern.ops.attention import attention
+from portakern.runtime import torch_internals
 from portakern.suite.accuracy import Mismatch, error_share, require_equal
 from portakern.suite.attention_inputs import BF16, FP16, FP32, dense, problem
 from portakern.suite.case import Cases, Scale, Trial

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
-from portakern import errors, reference, settings
+from portakern import reference
+from portakern.runtime import errors, settings, torch_internals
 from portakern.suite import accuracy
 from portakern.suite.accuracy import Mismatch
 
@@ -95,8 +95,12 @@ class Trial:
     def gradients(
         self, function: Callable[..., Any], wrt: Sequence[str], args: Any, options: Any, upstream: Any
     ) -> tuple[torch.Tensor, ...]:
-        args, learnt = tree_map(_as_leaf, (args, {name: options[name] for name in wrt}))
-        leaves = [x for x in tree_leaves((args, learnt)) if isinstance(x, torch.Tensor) and x.requires_grad]
+        args, learnt = torch_internals.trees().tree_map(_as_leaf, (args, {name: options[name] for name in wrt}))
+        leaves = [
+            x
+            for x in torch_internals.trees().tree_leaves((args, learnt))
+            if isinstance(x, torch.Tensor) and x.requires_grad
+        ]
         results = _as_tuple(self._seeded(function, args, {**options, **learnt}))
         return torch.autograd.grad(results, leaves, upstream, materialize_grads=True)
 
@@ -119,7 +123,9 @@ class Trial:
 
 def widened(value: Any) -> Any:
     """With every float tensor and dtype in it as float64."""
-    return tree_map(lambda x: torch.float64 if isinstance(x, torch.dtype) else x.double() if _is_float(x) else x, value)
+    return torch_internals.trees().tree_map(
+        lambda x: torch.float64 if isinstance(x, torch.dtype) else x.double() if _is_float(x) else x, value
+    )
 
 
 def _as_leaf(value: Any) -> Any:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from portakern import self_test, sources
-from portakern.kernel import Kernel
+from portakern.runtime import self_test, sources
+from portakern.runtime.kernel import Kernel
 from portakern.suite.accuracy import require_equal
 from portakern.suite.case import Cases, Trial
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
 from portakern.ops import autocast, checks
 from portakern.ops.attention import backward, forward, validation
 from portakern.ops.attention import options as parsing
@@ -14,6 +13,7 @@ from portakern.ops.attention.options import Extras
 from portakern.ops.attention.problem import allows_tf32, keeps_residual
 from portakern.ops.op import Op
 from portakern.ops.plan import Plan
+from portakern.runtime import arrays
 
 
 def attention(

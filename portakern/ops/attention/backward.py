@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portakern.kernel import Kernel
 from portakern.ops import checks, partial_sums, templates
 from portakern.ops.attention import tiles as tiling
 from portakern.ops.attention import validation
@@ -17,7 +16,8 @@ from portakern.ops.attention.problem import Problem, by_head
 from portakern.ops.operands import as_source
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
-from portakern.targets import Target
+from portakern.runtime.kernel import Kernel
+from portakern.runtime.targets import Target
 
 
 class Saved(NamedTuple):

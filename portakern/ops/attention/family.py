@@ -55,5 +55,5 @@ FAMILY = Family(
     },
     _usual_calls,
     suite=[f"portakern.suite.{name}" for name in ("attention", "attention_gradients", "attention_parts", "kvcache")],
-    bench=["portakern.bench.attention"],
+    bench=["portakern.tools.bench.attention"],
 )

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from portakern.arguments import VECTOR_BYTES
-from portakern.kernel import Kernel
 from portakern.ops import checks, templates
 from portakern.ops.attention import merge
 from portakern.ops.attention import tiles as tiling
@@ -19,7 +17,9 @@ from portakern.ops.attention.problem import Problem, by_head
 from portakern.ops.operands import as_source
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, range_top
-from portakern.targets import Target
+from portakern.runtime.arguments import VECTOR_BYTES
+from portakern.runtime.kernel import Kernel
+from portakern.runtime.targets import Target
 
 Results = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from portakern import arguments, arrays
 from portakern.ops import checks, templates
 from portakern.ops.op import Op
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, power_of_two_from
+from portakern.runtime import arguments, arrays
 
 _THREADS = 128
 _MANY_ROWS = 4096

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from portakern import settings
-from portakern.dispatch import Site
 from portakern.ops.attention import validation
 from portakern.ops.attention.options import UNBOUNDED, Extras, Options
 from portakern.ops.sizes import ceil_div, range_top, round_up
+from portakern.runtime import settings
+from portakern.runtime.dispatch import Site
 
 
 def by_head(tensor: torch.Tensor) -> torch.Tensor:

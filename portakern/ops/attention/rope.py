@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
-from portakern.arguments import VECTOR_BYTES, is_source
 from portakern.ops import checks, templates
 from portakern.ops.op import Op
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, round_up
+from portakern.runtime import arrays
+from portakern.runtime.arguments import VECTOR_BYTES, is_source
 
 _MOST_THREADS = 256
 

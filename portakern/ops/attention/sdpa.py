@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
 from portakern.ops import autocast, checks
 from portakern.ops.attention.api import attention
+from portakern.runtime import arrays
 
 
 def scaled_dot_product_attention(

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from portakern import tuning
 from portakern.ops.attention.problem import Problem
 from portakern.ops.shared_memory import first_that_fits, float_rows, that_fit, tile, total_bytes
 from portakern.ops.sizes import ceil_div, power_of_two_from, round_up
-from portakern.targets import Target
+from portakern.runtime import tuning
+from portakern.runtime.targets import Target
 
 FEW_ROWS = 64  # up to here a tile is mostly idle, and the memory sets the pace
 _LONG_ROWS = 1024  # from here on, a tall tile's unused rows matter little

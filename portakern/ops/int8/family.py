@@ -51,5 +51,5 @@ FAMILY = Family(
     },
     _usual_calls,
     suite=["portakern.suite.int8", "portakern.suite.int8_linear"],
-    bench=["portakern.bench.int8"],
+    bench=["portakern.tools.bench.int8"],
 )

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portakern import arguments, dispatch
 from portakern.ops import templates
 from portakern.ops.int8.product import Form
 from portakern.ops.int8.quantizing import RUN
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, power_of_two_from, round_up
+from portakern.runtime import arguments, dispatch
 from portakern.weights import Int8Weight
 
 # Every block prepares all the rows for itself, which past these takes longer than a launch of its own would.

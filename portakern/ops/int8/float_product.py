@@ -14,7 +14,7 @@ from portakern.ops.operands import as_source, reshaped
 from portakern.ops.plan import Plan
 from portakern.ops.shared_memory import tile, total_bytes
 from portakern.ops.sizes import ceil_div
-from portakern.targets import KIB
+from portakern.runtime.targets import KIB
 from portakern.weights import Int8Weight
 
 _COLS, _NARROW_COLS, _TALL_ROWS, _LOW_ROWS = 128, 32, 256, 64

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
 from portakern.ops import autocast, checks
 from portakern.ops.int8 import few_rows, float_product, product, quantizing
 from portakern.ops.int8.weight import check_block, check_weight
@@ -15,6 +14,7 @@ from portakern.ops.op import Op
 from portakern.ops.operands import as_source, contiguous, reshaped
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import power_of_two_from
+from portakern.runtime import arrays
 from portakern.weights import Int8Weight
 
 MODES = ("row", "block", "15bit", "float")

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
 from portakern.ops import checks
 from portakern.ops.int8 import product
 from portakern.ops.op import Op
 from portakern.ops.operands import as_source, contiguous, reshaped
 from portakern.ops.plan import Plan
+from portakern.runtime import arrays
 
 
 def int8_matmul(

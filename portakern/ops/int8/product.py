@@ -11,9 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portakern import tuning
-from portakern.dispatch import Site
-from portakern.kernel import Kernel
 from portakern.ops import partial_sums, templates
 from portakern.ops.plan import Plan
 from portakern.ops.shared_memory import (
@@ -27,7 +24,10 @@ from portakern.ops.shared_memory import (
     total_bytes,
 )
 from portakern.ops.sizes import ceil_div, round_up
-from portakern.targets import KIB, Target
+from portakern.runtime import tuning
+from portakern.runtime.dispatch import Site
+from portakern.runtime.kernel import Kernel
+from portakern.runtime.targets import KIB, Target
 
 OVERFLOWING_DEPTH = 2**31 // 128**2
 _MOST_STAGES, _USUAL_STAGES = 12, 4

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portakern import arguments, dispatch
 from portakern.ops import templates
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, round_up
+from portakern.runtime import arguments, dispatch
 
 BLOCKS = (32, 128)
 ROTATION = 128

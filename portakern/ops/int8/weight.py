@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
 from portakern.ops import checks
 from portakern.ops.int8 import quantizing
 from portakern.ops.int8.product import OVERFLOWING_DEPTH
@@ -14,6 +13,7 @@ from portakern.ops.op import Op
 from portakern.ops.operands import contiguous
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
+from portakern.runtime import arrays
 from portakern.weights import Int8Weight
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
 from portakern.ops import checks
 from portakern.ops.inverse import chunks
 from portakern.ops.op import Op
+from portakern.runtime import arrays
 
 
 def chunked_inverse(

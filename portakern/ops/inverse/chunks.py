@@ -12,7 +12,7 @@ from portakern.ops import checks, templates
 from portakern.ops.operands import reshaped
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, power_of_two_from
-from portakern.targets import Target
+from portakern.runtime.targets import Target
 
 LARGEST = 128  # also the rows that one block takes
 

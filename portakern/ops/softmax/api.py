@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
 from portakern.ops import autocast, checks
 from portakern.ops.op import Op
 from portakern.ops.plan import Plan
 from portakern.ops.softmax import mask_gradient, sweep
+from portakern.runtime import arrays
 
 _LARGEST_SCALE = torch.finfo(torch.float32).max
 

@@ -58,5 +58,5 @@ FAMILY = Family(
     },
     _usual_calls,
     suite=["portakern.suite.softmax"],
-    bench=["portakern.bench.softmax"],
+    bench=["portakern.tools.bench.softmax"],
 )

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from portakern import arrays
 from portakern.ops import checks, templates
 from portakern.ops.op import Op
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
 from portakern.ops.softmax import sweep
+from portakern.runtime import arrays
 
 _REDUCTIONS = ("mean", "sum", "none")
 _ONE_BLOCK_ADDS, _TERMS_PER_BLOCK = 16384, 4096

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from portakern.ops.sizes import ceil_div, power_of_two_from
-from portakern.targets import KIB, Target
+from portakern.runtime.targets import KIB, Target
 
 _USUAL_THREADS, _MOST_THREADS = 256, 1024  # the latter also fill a multiprocessor
 _RUNS, _SINGLES = 4, 16  # that a lane has in flight: vectors, or else single elements

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from portakern import tuning
-from portakern.arguments import VECTOR_BYTES
 from portakern.ops import templates
 from portakern.ops.operands import present
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
 from portakern.ops.softmax import sharing
 from portakern.ops.softmax.sharing import Shape
+from portakern.runtime import tuning
+from portakern.runtime.arguments import VECTOR_BYTES
 
 _BOTH_PASSES, _FIRST_PASS, _SECOND_PASS = range(3)  # softmax::Pass
 

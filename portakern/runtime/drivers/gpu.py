@@ -1,0 +1,55 @@
+"""What NVIDIA and AMD GPUs share: torch's description of them, its allocator and its streams."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from portakern.runtime import compilers, torch_internals
+from portakern.runtime.drivers.base import Device
+from portakern.runtime.errors import DeviceError
+from portakern.runtime.targets import Target
+
+_TORCH_STREAMS = 32  # torch hands out its streams in turn, from a pool of this many
+
+
+class Gpu(Device):
+    architecture: Target  # what its name promises, before any self-test
+
+    def __init__(self, index: int) -> None:
+        self.properties = torch.cuda.get_device_properties(index)
+        self.index = index
+        self.torch_device = torch.device("cuda", index)
+        self.name = self.properties.name
+        self.multiprocessors = self.properties.multi_processor_count
+        self.cache_bytes = self.properties.L2_cache_size
+        self.trusted: set[str] = set()  # the lowerings that have passed the self-test
+
+    @functools.cached_property
+    def target(self) -> Target:  # type: ignore[override]
+        """The self-test may lower it."""
+        return self.architecture
+
+    def compiler(self) -> compilers.Compiler:
+        return compilers.native(self.architecture)
+
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        return torch_internals.gpu_allocator(self.torch_device, shape, dtype)
+
+    @abstractmethod
+    def relaxed_capture(self) -> AbstractContextManager[None]:
+        """Lets this thread allocate, load and wait without spoiling a graph capture that is under way."""
+
+    @contextmanager
+    def outside_capture(self) -> Iterator[None]:
+        """On a stream that no graph is being captured from."""
+        for _ in range(_TORCH_STREAMS):
+            with self.relaxed_capture(), torch.cuda.stream(torch.cuda.Stream(self.index)):
+                if not torch.cuda.is_current_stream_capturing():
+                    yield
+                    return
+        raise DeviceError("Every stream is being captured: call the op once before the capture begins.")

@@ -1,0 +1,89 @@
+"""Every use of torch's private interfaces. Most save microseconds that the public way would add to a call.
+
+None is looked up on import, so a release of torch that moves one breaks only what needs it.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import itertools
+import operator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def has_modes(or_autocast: bool = True) -> bool:
+    """Whether a mode, a transform or a tracer must see each op, which then has to go through the dispatcher."""
+    internal = torch._C
+    return (
+        internal._len_torch_dispatch_stack() > 0
+        or internal._is_torch_function_mode_enabled()
+        or internal._are_functorch_transforms_active()
+        or internal._is_tracing()
+        or forward_ad._current_level >= 0
+        or (or_autocast and internal._is_any_autocast_enabled())
+    )
+
+
+def has_dual_tensors() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def argument_types(op: Any) -> dict[str, str]:
+    """Of a torch op, by name and in order: "Tensor", "Optional[Tensor]", "int"."""
+    return {argument.name: str(argument.type) for argument in op._schema.arguments}
+
+
+def device_getter() -> Callable[[], int]:
+    """What tells the current GPU's index."""
+    return torch._C._cuda_getDevice
+
+
+def stream_getter() -> Callable[[int], int]:
+    """What tells the handle of a GPU's current stream."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def gpu_allocator(where: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """Inductor's way to allocate takes a third of torch.empty's time, but knows only the current device."""
+    quickly = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    current_device, fills_new_memory = device_getter(), torch._C._get_deterministic_algorithms
+    index, sizes = where.index, tuple(shape)  # it refuses a torch.Size
+    strides = tuple(itertools.accumulate((size or 1 for size in sizes[::-1]), operator.mul, initial=1))[-2::-1]
+    slowly = functools.partial(torch.empty, sizes, dtype=dtype, device=where)
+
+    def allocate() -> torch.Tensor:
+        return quickly(sizes, strides, dtype) if current_device() == index and not fills_new_memory() else slowly()
+
+    return allocate
+
+
+def set_deterministic(enabled: bool, warn_only: bool) -> None:
+    """The public switch imports the whole compiler."""
+    torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+def without_subclass_functions() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def trees() -> Any:
+    """torch's functions over nested tuples, lists and dicts."""
+    return importlib.import_module("torch.utils._pytree")
+
+
+def waited_for(x: torch.Tensor) -> torch.Tensor:
+    """A collective's result is a wrapper until then."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return x.wait() if isinstance(x, AsyncCollectiveTensor) else x
+
+
+def spin(cycles: int) -> None:
+    """Keeps the current stream busy."""
+    torch.cuda._sleep(cycles)

@@ -1,0 +1,83 @@
+"""The matrix's steps, which run in the worker's process: one op's builds, or one case."""
+
+from __future__ import annotations
+
+import math
+import time
+
+import torch
+
+from portakern import inspection, ops, suite
+from portakern.runtime import compilers, dispatch, settings, targets
+from portakern.runtime.drivers.simulator import SimulatedDevice
+from portakern.runtime.targets import Target
+from portakern.tools.matrix.plan import Job
+from portakern.tools.matrix.report import Result, Status
+
+
+def result(
+    op: str, case: str, status: Status, message: str = "", seconds: float = 0.0, worst: float | None = None
+) -> Result:
+    worst = worst if worst is not None and math.isfinite(worst) else None
+    return Result(
+        op=op, case=case, status=status, worst=worst, message=message, seconds=round(seconds, 3), departures=[]
+    )
+
+
+def describe(job: Job) -> str:
+    """What will build or run the job. Raises ToolchainError if nothing can.
+
+    Asking first matters, because a case with empty tensors launches nothing, and would pass with no compiler.
+    """
+    with job.scope():
+        if job.level == "compiled":
+            target = _offline_target(job)
+            return compilers.describe(compilers.offline(target), target)
+        site = dispatch.site_of(torch.device(job.device))
+        compiler = site.device.compiler()
+        compiler.options(site.target)
+        if isinstance(site.device, SimulatedDevice):
+            site.device.worker.start()
+        return f"{job.device_name or site.device.name}; built by {compilers.describe(compiler, site.target)}"
+
+
+def build(job: Job, op: str) -> list[Result]:
+    with job.scope():
+        target, start = _offline_target(job), time.perf_counter()
+        report, labels = inspection.inspect_op(op, target), ops.FAMILIES[op].examples
+    results = []
+    for label in labels:
+        prefix = f"{label}: "
+        problems = [problem.removeprefix(prefix) for problem in report.problems if problem.startswith(prefix)]
+        status: Status = "failed" if problems else "passed"
+        if label in report.kernels and report.kernels[label].matrix_instructions is None and len(problems) == 1:
+            status = "skipped"  # all that is wrong is that there is no disassembler
+        results.append(result(op, label, status, "; ".join(problems), (time.perf_counter() - start) / len(labels)))
+    return results
+
+
+def run_case(job: Job, case: suite.Case) -> list[Result]:
+    with job.scope():
+        device = dispatch.site_of(torch.device(job.device)).device
+        departures = device.departures if isinstance(device, SimulatedDevice) else set()
+        departures.clear()
+        try:
+            outcome = suite.run(case, job.device)
+        except torch.OutOfMemoryError as error:
+            return [result(case.op, case.name, "skipped", ". ".join(str(error).split(". ")[:2]))]
+    measured = outcome.status == "passed" or (outcome.status == "failed" and outcome.worst > 1)
+    done = result(
+        case.op, case.name, outcome.status, outcome.message, outcome.seconds, outcome.worst if measured else None
+    )
+    done["departures"] = sorted(departures)
+    return [done]
+
+
+def require_usable(job: Job) -> None:
+    """A fault on a GPU spoils every later call in the process."""
+    if job.device != "cpu":
+        torch.cuda.synchronize(job.device)
+
+
+def _offline_target(job: Job) -> Target:
+    return targets.find(job.target).restricted(settings.current().settings.lowering)
