@@ -165,7 +165,8 @@ def test_a_compile_error_names_the_line(on_opencl):
 def test_sub_groups_as_waves(on_opencl, name):
     """A CPU's sub-groups serve for these, whose waves all take one path. Devices are opened once in a process."""
     code = f"""from portakern import suite
-print(pk.runtime.dispatch.opencl_device(0).uses_sub_groups, suite.run({{c.id: c for c in suite.CASES}}[{name!r}], "cpu"))"""
+case = {{case.id: case for case in suite.CASES}}[{name!r}]
+print(pk.runtime.dispatch.opencl_device(0).uses_sub_groups, suite.run(case, "cpu"))"""
     done = python(code, PORTAKERN_OPENCL="0", PORTAKERN_OPENCL_WAVES="sub_groups")
     assert done.stdout.startswith("True Outcome(status='passed'"), done.stdout + done.stderr
 
