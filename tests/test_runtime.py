@@ -197,7 +197,7 @@ def test_attention_has_a_tile_that_fits_for_every_head_size(name, limit):
         problem = Problem(q, q, q, Extras(), Options())
         tiles = [forward.Choice(problem, target, 100).tiles]
         tiles += [backward.Kernels(problem, target, 100).tiles] if size <= 256 else []
-        assert max(tile.shared_bytes(dtype.itemsize) for tile in tiles) <= target.shared_limit
+        assert max(tile.config(problem, target)["shared_bytes"] for tile in tiles) <= target.shared_limit
 
 
 def test_where_no_tile_fits_none_is_chosen():

@@ -49,6 +49,7 @@ class HostGpu(Gpu):
 def run_on(monkeypatch):
     properties = SimpleNamespace(name="Stand-in", multi_processor_count=2, L2_cache_size=2**20)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch.cuda, "Stream", lambda index: None)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

@@ -23,16 +23,21 @@ _library = torch.library.Library("portakern", "DEF")
 
 # Loops over an op's arguments would take a third of a small call's time, so these two are written out for each op.
 _SOURCE = """
-def make(is_compiling, is_watched, indirectly, scope, plans, new_plan, check, check_values, switches, ranged):
+def make(is_traced, has_modes, indirectly, with_graph, scope, plans, new_plan, check, check_values, switches, ranged):
     def call({arguments}):
-        if is_compiling() or is_watched() or {is_unusual}:
+        if is_traced() or has_modes() or {is_unusual}:
             return indirectly({arguments})
-        return run({arguments})
+        if ({learns}) and torch.is_grad_enabled():
+            return with_graph({arguments})
+        {run}
 
     def run({arguments}):
-        try:
-            key = scope(), {key}
-            plan = plans.get(key)
+        {run}
+
+    return call, run
+"""
+_RUN = """try:
+            plan = plans.get(key := (scope(), {key}))
         except (AttributeError, RuntimeError, TypeError):  # a sparse tensor, say, or an option that cannot be hashed
             check({arguments})
             raise
@@ -40,14 +45,8 @@ def make(is_compiling, is_watched, indirectly, scope, plans, new_plan, check, ch
             plan = new_plan(key, {arguments})
         if check_values and checks.reads_indices():
             check_values({arguments})
-        return plan({tensors})
-
-    return call, run
-"""
-_IS_UNUSUAL = (
-    "{0} is not None and (type({0}) not in _PLAIN or {0}.is_meta or {0}.is_neg() "
-    "or {0}.requires_grad and torch.is_grad_enabled())"
-)
+        return plan({tensors})"""
+_IS_UNUSUAL = "{0} is not None and (type({0}) not in _PLAIN or {0}.is_meta or {0}.is_neg())"
 _LAYOUT = "None if {0} is None else ({0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.data_ptr() % {1})"
 
 
@@ -93,22 +92,22 @@ class Op:
         types = torch_internals.argument_types(self._op)
         self._tensors = [n for n, kind in enumerate(types.values()) if "Tensor" in kind]
 
+        # In eager mode, this way to autograd is far quicker than the dispatcher's.
+        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        self._function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
         written: dict[str, Any] = {}
         source = _source(types, bool(switches), ranged[0] if ranged else ())
         exec(compile(source, f"<portakern.{name}>", "exec"), globals(), written)
         self.call, self._run = written["make"](
-            torch.compiler.is_compiling, (lambda: True) if recording.IS_ON else torch_internals.has_modes,
-            self._indirectly, settings.current, self.plans, self._new_plan, check, check_values, switches,
-            ranged and ranged[1],
+            torch.compiler.is_dynamo_compiling, (lambda: True) if recording.IS_ON else torch_internals.has_modes,
+            self._indirectly, torch_internals.applying(self._function), settings.current, self.plans, self._new_plan,
+            check, check_values, switches, ranged and ranged[1],
         )  # fmt: skip
 
         _library.impl(name, recording.of_op(name, _without_nones(self._run)), "CompositeExplicitAutograd")
         torch.library.register_fake(self._op, recording.of_op(name, _without_nones(self._checked_fake)), lib=_library)
         if "!" not in schema:  # torch has no gradient for an op that writes to its inputs
             torch.library.register_autograd(self._op, self._backward, setup_context=self._setup, lib=_library)
-        # In eager mode, this way to autograd is far quicker than the dispatcher's.
-        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
-        self._function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
     def _new_plan(self, key: Hashable, *arguments: Any) -> Callable[..., Any]:
         self._check(*arguments)
@@ -123,7 +122,7 @@ class Op:
     def _indirectly(self, *arguments: Any) -> Any:
         if self._autocast:
             arguments = tuple(self._autocast(*arguments))
-        if torch.compiler.is_compiling() or torch_internals.has_modes(or_autocast=False) or recording.IS_ON:
+        if torch.compiler.is_dynamo_compiling() or torch_internals.has_modes(or_autocast=False) or recording.IS_ON:
             return self._dispatch(arguments)
         learns = False
         for x in arguments:
@@ -174,11 +173,12 @@ def _source(types: Mapping[str, str], has_switches: bool, ranged: Sequence[str])
     key = [part(name) for name in types if name not in ranged]
     if ranged:
         key.append(f"ranged({', '.join(tensors)}) or ({', '.join(map(part, ranged))})")
+    parts = {"arguments": ", ".join(names.values()), "tensors": ", ".join(tensors)}
     return _SOURCE.format(
-        arguments=", ".join(names.values()),
-        tensors=", ".join(tensors),
+        **parts,
         is_unusual=" or ".join(map(_IS_UNUSUAL.format, tensors)),
-        key=", ".join(key + ["switches(a0)"] * has_switches),
+        learns=" or ".join(f"{x} is not None and {x}.requires_grad" for x in tensors),
+        run=_RUN.format(**parts, key=", ".join(key + ["switches(a0)"] * has_switches)),
     )
 
 

@@ -91,7 +91,7 @@ class Plan:
         self._values["idle"] = [self._values["new_frames"]()]
         body = ["try: frames = idle.pop()", "except IndexError: frames = new_frames()", f"[{frames}] = frames"]
         body += [*self._statements(), "idle.append(frames)", f"return {returned}"]
-        return launch.written(self._parameters(), body, self._values)
+        return launch.written(self.site.device, self._parameters(), body, self._values)
 
     def _statements(self) -> Iterator[str]:
         """Large tensors are allocated when they are first needed, and let go after their last use."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
@@ -82,9 +83,14 @@ def write_scalar(data: Any, parameter: Parameter, value: Any) -> None:
 
 def write_layout(data: Any, parameter: Parameter, itemsize: int, shape: Sequence[int], steps: Sequence[int]) -> Extent:
     at, strides = parameter.offset + _ADDRESS_AT[parameter.kind], _strides(shape, steps)
-    if parameter.kind != Kind.POINTER:
-        struct.pack_into(f"<{2 * parameter.rank}q", data, at + 8, *shape, *strides)
+    if parameter.kind is not Kind.POINTER:
+        _layout_struct(parameter.rank).pack_into(data, at + 8, *shape, *strides)
     return Extent(at // 8, itemsize, shape, strides, parameter.writable)
+
+
+@functools.cache
+def _layout_struct(rank: int) -> struct.Struct:
+    return struct.Struct(f"<{2 * rank}q")
 
 
 def _strides(shape: Sequence[int], steps: Sequence[int]) -> list[int]:

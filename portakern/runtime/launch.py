@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portakern.runtime import arguments
+from portakern.runtime import arguments, torch_internals
 from portakern.runtime.arguments import Packed
 from portakern.runtime.drivers.base import Device, Extent, Function, Geometry
+from portakern.runtime.drivers.gpu import Gpu
 from portakern.runtime.manifest import Kind, Manifest, Parameter
 
-Launch = Callable[..., None]
+Launch = Callable[..., Any]
 
 _ALIGNMENT = 64  # a tensor map's
 
@@ -114,11 +115,19 @@ def repeatable(prepared: Prepared) -> Launch:
     ]
     new_frame = functools.partial(Frame, prepared)
     parameters = [*names, *(["*", *ignored] if ignored else [])]
-    return written(parameters, body, {"_idle": [new_frame()], "_new_frame": new_frame})
+    return written(prepared.device, parameters, body, {"_idle": [new_frame()], "_new_frame": new_frame})
 
 
-def written(parameters: Sequence[str], body: Sequence[str], values: dict[str, Any]) -> Callable[..., Any]:
-    """The function with those parameters and statements, which see the values by their names."""
+def written(device: Device, parameters: Sequence[str], body: Sequence[str], values: dict[str, Any]) -> Launch:
+    """The function with those parameters and statements, which see the values by their names.
+
+    They run with that device as the current one, which its allocators and launchers take for granted.
+    """
+    if isinstance(device, Gpu):
+        values = {**values, "_current_device": torch_internals.device_getter(), "_selected": device.selected}
+        inner = [f"  {statement}" for statement in body]
+        body = [f"if _current_device() == {device.index}:", *inner, "else:", "  with _selected():"]
+        body += [f"  {statement}" for statement in inner]
     lines = [f"def make({', '.join(values)}):", f"  def launch({', '.join(parameters)}):"]
     return _maker("\n".join([*lines, *(f"    {statement}" for statement in body), "  return launch"]))(*values.values())
 

@@ -34,6 +34,11 @@ def has_dual_tensors() -> bool:
     return forward_ad._current_level >= 0
 
 
+def applying(function: Any) -> Callable[..., Any]:
+    """An autograd.Function's `apply`, without its search for transforms that the caller has ruled out."""
+    return super(torch.autograd.Function, function).apply
+
+
 def argument_types(op: Any) -> dict[str, str]:
     """Of a torch op, by name and in order: "Tensor", "Optional[Tensor]", "int"."""
     return {argument.name: str(argument.type) for argument in op._schema.arguments}
@@ -50,15 +55,14 @@ def stream_getter() -> Callable[[int], int]:
 
 
 def gpu_allocator(where: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """Inductor's way to allocate takes a third of torch.empty's time, but knows only the current device."""
+    """Inductor's way to allocate takes a third of torch.empty's time. The device must be the current one."""
     quickly = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-    current_device, fills_new_memory = device_getter(), torch._C._get_deterministic_algorithms
-    index, sizes = where.index, tuple(shape)  # it refuses a torch.Size
+    fills_new_memory, sizes = torch._C._get_deterministic_algorithms, tuple(shape)  # it refuses a torch.Size
     strides = tuple(itertools.accumulate((size or 1 for size in sizes[::-1]), operator.mul, initial=1))[-2::-1]
     slowly = functools.partial(torch.empty, sizes, dtype=dtype, device=where)
 
     def allocate() -> torch.Tensor:
-        return quickly(sizes, strides, dtype) if current_device() == index and not fills_new_memory() else slowly()
+        return slowly() if fills_new_memory() else quickly(sizes, strides, dtype)
 
     return allocate
 

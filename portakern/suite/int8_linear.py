@@ -75,7 +75,7 @@ def largest_planes(trial: Trial) -> None:
 
 def alone_as_in_a_batch(trial: Trial, K: int) -> None:
     """Few rows have a kernel of their own. By default its sums are exact too, so a token's bits do not change."""
-    x, bias = trial.normal(40, K, dtype=BF16), trial.normal(37, dtype=BF16)
+    x, bias = trial.normal(200, K, dtype=BF16), trial.normal(37, dtype=BF16)
     weight = quantize(trial.normal(37, K, dtype=BF16), rotate=True)
     require_equal(int8_linear(x[5:6], weight, bias), int8_linear(x, weight, bias)[5:6])
 
@@ -124,9 +124,10 @@ CASES.add(linear, M=3, N=31, K=2100, block=32, weight_block=32, dtype=FP16)
 CASES.add(linear, M=2, N=41, K=2500, activations="float")
 CASES.add(linear, Scale.FULL, M=1, N=5, K=20000, activations="row", dtype=FP32)
 CASES.add(linear, Scale.FULL, M=1, N=70, K=1024, activations="float", rotate=True, weight_block=128)
-CASES.add(linear, Scale.FULL, M=7, N=70, K=4090, activations="15bit", weight_block=128)
-CASES.add(linear, Scale.GPU, M=8, N=14001, K=4096, rotate=True)
+CASES.add(linear, Scale.FULL, M=7, N=70, K=2040, activations="15bit", weight_block=128)
+CASES.add(linear, Scale.GPU, M=4, N=14001, K=4096, rotate=True)
 CASES.add(linear, Scale.GPU, M=2500, N=3000, K=1024, activations="float", rotate=True)
+CASES.add(linear, M=5, N=171)
 CASES.add(alone_as_in_a_batch, K=256)
 CASES.add(linear, Scale.FULL, dtype=FP32, weight_block=32, gradients=True)
 for _mode, _block in itertools.product(("row", "block", "15bit"), (None, 32, 128)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,13 +20,14 @@ from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, range_top
 from portakern.runtime.arguments import VECTOR_BYTES
 from portakern.runtime.kernel import Kernel
-from portakern.runtime.targets import Target
+from portakern.runtime.targets import KIB, Target
 
 Results = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
 _MOST_SPLITS = 64
 _SHORT_QUERIES = 128  # beyond this, the partial results of split keys would outweigh the inputs
 _DRAFT_QUERIES = 12  # about the most that a step of speculative decoding checks
+_STEP_BYTES = 32 * KIB  # of keys and values
 _MOST_VARYING_KEYS = 2**28  # so that no range reaches the limit on lengths
 _VARYING = ("keys", "k", "v", "mask")
 
@@ -108,6 +110,11 @@ def attend(plan: Plan, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras
     residual = plan.empty(lse_shape, torch.float32) if problem.keeps_residual else None
     if lse.numel() == 0:
         return out, lse, residual
+    kv_bytes = problem.usual_keys * (problem.head_size + problem.value_size) * q.itemsize
+    is_one_step = problem.batch * problem.kv_heads * kv_bytes <= _STEP_BYTES * site.device.multiprocessors
+    if varies and extras.kv_lens is None and is_one_step and site.target.copy == "tma":
+        # A copy engine has nothing to overlap then, and describing each new k and v to it would hold up the host.
+        site = plan.site = replace(site, target=site.target.restricted("mma"))
     choice = Choice(problem, site.target, site.device.multiprocessors)
     tiles, splits, rows = choice.tiles, choice.splits, (problem.batch, problem.heads, problem.queries)
     jobs_per_head = choice.slots * splits * choice.slices
@@ -117,7 +124,6 @@ def attend(plan: Plan, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras
     written = final = [by_head(out), lse.view(rows), None if residual is None else residual.view(rows)]
     if splits > 1:
         written = [plan.empty((splits * rows[0], *rows[1:], *last), torch.float32) for last in (out_shape[-1:], (), ())]
-    kv_bytes = problem.usual_keys * (problem.head_size + problem.value_size) * q.itemsize
     section = problem.section(site, kv_bytes, choice.heads, jobs_per_head, problem.group // choice.heads_in_tile)
     q, k, v = (as_source(plan, by_head(x)) for x in (q, k, v))
     if choice.one_query:  # its heads are then a plain matrix, which loads faster than gathered rows

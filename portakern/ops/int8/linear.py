@@ -13,7 +13,6 @@ from portakern.ops.int8.weight import check_block, check_weight
 from portakern.ops.op import Op
 from portakern.ops.operands import as_source, contiguous, reshaped
 from portakern.ops.plan import Plan
-from portakern.ops.sizes import power_of_two_from
 from portakern.runtime import arrays
 from portakern.weights import Int8Weight
 
@@ -72,9 +71,8 @@ def apply(
     rows, shape = math.prod(x.shape[:-1]), (*x.shape[:-1], len(values))
     x = reshaped(plan, x, (rows, depth))
     weight = Int8Weight(as_source(plan, values), scales, depth, weight_block or None, rotated)
-    layer = few_rows.Layer(power_of_two_from(rows), values.shape[1], form, mode != "float")
-    if rows and few_rows.suits(layer, plan.site):
-        return few_rows.multiply(plan, layer, x, weight, bias, shape)
+    if share := few_rows.share(plan.site, rows, values.shape[1], form, quantizes=mode != "float"):
+        return few_rows.multiply(plan, share, form, x, weight, bias, shape)
     if mode == "float":
         return float_product.multiply(plan, x, weight, bias, shape)
 

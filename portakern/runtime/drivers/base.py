@@ -51,8 +51,8 @@ class Function(ABC):
     def launcher(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
         """Returns what queues the kernel on the current stream, given the address of its array of parameter addresses.
 
-        That array and the parameters may be reused as soon as the call returns. Only a driver that has to copy the
-        tensors needs their extents, which may change between launches.
+        Its device must then be the current one. That array and the parameters may be reused as soon as the call
+        returns. Only a driver that has to copy the tensors needs their extents, which may change between launches.
         """
 
     def idle_counter(self) -> int | None:

@@ -204,12 +204,11 @@ class CudaFunction(Function):
         config_for = functools.lru_cache(_MOST_STREAMS)(
             lambda stream: _launch_config(geometry, self._is_early and device.is_lasting(stream), stream)
         )
-        current_device, current_stream = torch_internals.device_getter(), torch_internals.stream_getter()
-        index, doing = device.index, f"launch {self._name}"
+        current_stream, index, doing = torch_internals.stream_getter(), device.index, f"launch {self._name}"
 
         def launch(parameters: int) -> None:
             config = config_for(current_stream(index))
-            if current_device() != index or start(config, handle, parameters, 0)[0]:  # or this thread has no context
+            if start(config, handle, parameters, 0)[0]:  # this thread may have no context yet
                 with device.current():
                     _checked(doing, start(config, handle, parameters, 0))
 

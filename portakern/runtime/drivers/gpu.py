@@ -6,6 +6,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
@@ -39,6 +40,10 @@ class Gpu(Device):
 
     def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         return torch_internals.gpu_allocator(self.torch_device, shape, dtype)
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Makes it torch's current device."""
+        return torch.cuda.device(self.index)
 
     @abstractmethod
     def relaxed_capture(self) -> AbstractContextManager[None]:

@@ -49,7 +49,7 @@ class HipDevice(Gpu):
         self.architecture = targets.for_amd_gpu(self.properties.gcnArchName, self.properties.warp_size)
 
     @contextmanager
-    def current(self) -> Iterator[None]:
+    def selected(self) -> Iterator[None]:
         api = _api()
         before = _checked("tell the current device", api.hipGetDevice())
         _checked("switch device", api.hipSetDevice(self.index))
@@ -69,7 +69,7 @@ class HipDevice(Gpu):
             exchange(ctypes.byref(mode))
 
     def load(self, image: bytes, name: str, manifest: Manifest) -> Function:
-        with self.current(), self.relaxed_capture():
+        with self.selected(), self.relaxed_capture():
             return HipFunction(self, image, name)
 
 
@@ -93,15 +93,10 @@ class HipFunction(Function):
         start = functools.partial(
             api.hipModuleLaunchKernel, self._handle, *geometry.grid, *geometry.block, geometry.shared_bytes
         )
-        current_device, current_stream = torch_internals.device_getter(), torch_internals.stream_getter()
-        index, doing = device.index, f"launch {self._name}"
+        current_stream, index, doing = torch_internals.stream_getter(), device.index, f"launch {self._name}"
 
         def launch(parameters: int) -> None:
-            if current_device() == index:
-                returned = start(current_stream(index), parameters, None)
-            else:  # the null stream is the current device's
-                with device.current():
-                    returned = start(current_stream(index), parameters, None)
+            returned = start(current_stream(index), parameters, None)
             if returned[0]:
                 _checked(doing, returned)
 
