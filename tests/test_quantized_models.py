@@ -180,6 +180,14 @@ def test_a_model_with_a_reparametrised_layer(tmp_path):
         assert torch.equal(logits(other), logits(model))
 
 
+def test_a_model_that_rescales_its_own_weights():
+    with pytest.raises(RuntimeError, match="cannot be changed"):
+        logits(pk.quantize_model(tiny("rwkv", num_hidden_layers=2, rescale_every=1)))
+    exact, model = (tiny("rwkv", num_hidden_layers=2, rescale_every=1) for _ in range(2))
+    pk.quantize_model(model, skip=("lm_head", "output", "*feed_forward.value"))
+    assert 0 < distance(logits(model), logits(exact)) < 0.05
+
+
 def test_a_model_whose_tied_head_was_removed():
     model = tiny(tie_word_embeddings=True)
     del model.lm_head

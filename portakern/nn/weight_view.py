@@ -20,8 +20,8 @@ _COPIERS = (_Tensor.__reduce_ex__, _Tensor.__deepcopy__)
 
 def refuse_edit() -> NoReturn:
     raise RuntimeError(
-        "an Int8Linear's weight cannot be changed or trained: edit the float layer that its to_linear() gives, and "
-        "quantise that. To merge an adapter, call portakern.integrations.peft.register() first"
+        "an Int8Linear's weight cannot be changed or trained: edit the float layer that its to_linear() gives, or "
+        "leave the layer in floats with `skip`. To merge an adapter, call pk.integrations.peft.register()"
     )
 
 

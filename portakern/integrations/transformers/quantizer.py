@@ -177,12 +177,17 @@ def _sparing_our_keys(transforms: list[Any]) -> list[Any]:
     ]
 
 
+def _transforms(model: Any) -> list[list[Any]]:
+    """The renamings and the converters that Transformers will put a checkpoint's keys through."""
+    transforms = _sparing_our_keys(get_model_conversion_mapping(model))
+    kinds = loading.WeightRenaming, loading.WeightConverter
+    return [[each for each in transforms if isinstance(each, kind)] for kind in kinds]
+
+
 def _stored_layers(model: Any, files: Iterable[str]) -> dict[str, dict[str, torch.Tensor]]:
     """Each int8 layer's entries as meta tensors, under the layer's name in this model."""
     linears = {name for name, module in model.named_modules(remove_duplicate=False) if float_layers.is_linear(module)}
-    transforms = _sparing_our_keys(get_model_conversion_mapping(model))
-    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    renamings, converters = _transforms(model)
     known = dict.fromkeys((f"{name}.{key}" for name in linears for key in checkpoint.KEYS), True)
 
     stored: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -211,10 +216,12 @@ def _dtype_for(model: Any, name: str) -> torch.dtype:
 
 
 def _expect_guards(model: Any, names: Iterable[str]) -> None:
-    """Keeps them out of Transformers' report of unexpected keys, with the base model's prefix or without."""
-    ends = (re.escape(name.removeprefix(f"{model.base_model_prefix}.")) for name in names)
+    """Keeps them out of the report of unexpected keys, renamed or not, and with the base model's prefix or not."""
+    keys, transforms = {f"{name}.weight" for name in names}, _transforms(model)
+    keys |= {loading.rename_source_key(key, *transforms)[0] for key in keys}
+    ends = (re.escape(key.removeprefix(f"{model.base_model_prefix}.")) for key in keys)
     given = model._keys_to_ignore_on_load_unexpected
-    patterns = [*(given or ()), *(rf"(^|\.){end}\.weight\b" for end in ends)]
+    patterns = [*(given or ()), *(rf"(^|\.){end}$" for end in ends)]
     model._keys_to_ignore_on_load_unexpected = set(patterns) if isinstance(given, set) else patterns  # by release
 
 
