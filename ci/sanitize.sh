@@ -19,12 +19,13 @@ done
 command -v compute-sanitizer > /dev/null || fail "compute-sanitizer is not on PATH: it comes with the CUDA toolkit."
 python -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || fail "PyTorch sees no GPU."
 
-export PYTHONPATH=$PWD/tests${PYTHONPATH:+:$PYTHONPATH}
+export PYTHONPATH=$PWD/tests/support${PYTHONPATH:+:$PYTHONPATH}
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 
 # Larger cases would take too long under racecheck.
 groups=("test_hardware and quick and "{auto,mma,alias,no_async} "cuda and "{test_properties,wrong_indices,meta_results})
-tests=(python -m pytest -p bare_trials -p no:cacheprovider -q tests/test_{suite,properties,wrong_indices,torch_ops}.py)
+files=(tests/suite/test_suite.py tests/ops/test_{properties,wrong_indices,torch_ops}.py)
+tests=(python -m pytest -p bare_trials -p no:cacheprovider -q "${files[@]}")
 
 sanitized() {
   # torch's allocator would put many tensors in one allocation, inside which memcheck sees no fault.

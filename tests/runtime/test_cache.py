@@ -14,10 +14,10 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
+from paths import DATA
 from toolchains import require
 from typer.testing import CliRunner
 
@@ -30,7 +30,7 @@ from portakern.tools.cli import app
 
 BINARY = cache.Binary(b"\x7fELF" + bytes(100), "a log")
 NOBODY = 65534
-RECORD = Path(__file__).parent / "data/calls-v1.jsonl"  # the calls of SCRIPT, and one of FILL
+RECORD = DATA / "calls-v1.jsonl"  # the calls of SCRIPT, and one of FILL
 FILL = "struct Args { int* out; }; PK_KERNEL(fill, Args, pk::NoShared, 1, 1) { *args.out = VALUE; }"
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

@@ -1,11 +1,10 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 LEFT_OUT = ("distributed.md", "opencl.md")  # test_distributed.py runs the first; the second has only a fragment
 WITH_EXAMPLES = [

@@ -3,16 +3,16 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from paths import SUPPORT
 from toolchains import require
 
 import portakern as pk
 from portakern import suite
 from portakern.runtime.compilers import cxx
 
-PRELUDE = f"import sys, torch, portakern as pk; sys.path.append({str(Path(__file__).parent)!r})"
+PRELUDE = f"import sys, torch, portakern as pk; sys.path.append({str(SUPPORT)!r})"
 
 SUITE = """
 from bare_trials import own_allocation

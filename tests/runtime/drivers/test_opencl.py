@@ -6,8 +6,8 @@ import sys
 
 import numpy as np
 import pytest
-import test_tutorial
 import torch
+import tutorial
 
 import portakern as pk
 from portakern import suite
@@ -93,7 +93,7 @@ def test_atomic_add(on_opencl, dtype, name):
 
 
 def test_the_tutorial(on_opencl):
-    assert test_tutorial.run(test_tutorial.TILED, test_tutorial.PORTED)["c"].any()
+    assert tutorial.run(tutorial.TILED, tutorial.PORTED)["c"].any()
 
 
 def test_a_kernel_in_cuda_words(on_opencl):

@@ -4,10 +4,10 @@ import copy
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from paths import DATA
 from quantized import IDS, distance, int8_names, logits, tiny
 
 import portakern as pk
@@ -16,7 +16,7 @@ from portakern.integrations import transformers as hf
 transformers = pytest.importorskip("transformers")
 files = pytest.importorskip("safetensors.torch")
 
-FORMAT_1 = Path(__file__).parent / "data" / "int8-format-1"  # saved by release 0.1.0, with its logits
+FORMAT_1 = DATA / "int8-format-1"  # saved by release 0.1.0, with its logits
 WHISPER = {
     "encoder_layers": 1, "decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 64,
     "decoder_ffn_dim": 64, "max_source_positions": 4, "max_target_positions": 8, "decoder_start_token_id": 0,

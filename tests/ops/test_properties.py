@@ -7,8 +7,8 @@ import random
 
 import pytest
 import torch
+from configs import EMULATED, GPU_CONFIGS
 from random_trial import RandomTrial
-from test_suite import EMULATED, GPU_CONFIGS
 
 import portakern as pk
 from portakern.ops.checks import FLOATS, INDICES

@@ -4,9 +4,9 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 from typer.testing import CliRunner
 
 import portakern as pk
@@ -14,7 +14,7 @@ from portakern.runtime import compilers, targets
 from portakern.tools import verification
 from portakern.tools.cli import app
 
-SCRIPT = Path(__file__).parent.parent / "ci" / "toolchains.sh"
+SCRIPT = ROOT / "ci" / "toolchains.sh"
 
 
 def cli(*args):

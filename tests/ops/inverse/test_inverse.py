@@ -1,14 +1,14 @@
 """The chunked inverse in use: in the gated delta rule, and beside FLA's."""
 
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
+from paths import ROOT
 
 import portakern as pk
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "gated_delta_rule.py"))
+EXAMPLE = runpy.run_path(str(ROOT / "examples" / "gated_delta_rule.py"))
 
 
 def test_the_chunked_delta_rule_is_the_recurrence(device):

@@ -2,11 +2,11 @@
 
 import gc
 import runpy
-from pathlib import Path
 
 import numpy
 import pytest
 import torch
+from paths import ROOT
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
@@ -27,7 +27,7 @@ def seeded():
 
 
 def test_training_follows_torch(device):
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_llama.py"))
+    example = runpy.run_path(str(ROOT / "examples" / "train_llama.py"))
     ours, theirs = (
         example["train"](example[f"attend_with_{name}"], device.type, 50) for name in ("portakern", "torch")
     )

@@ -2,18 +2,18 @@
 
 import json
 import os
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from markdown_it import MarkdownIt
+from paths import DATA, ROOT
 from test_matrix import invoke
 
 from portakern.runtime import files
 from portakern.tools.matrix import junit, markdown, report, summary
 
 # Made-up results in the first format. Never edit it: every release must read it.
-VERSION_1 = Path(__file__).parent / "data" / "matrix-report-v1.json"
+VERSION_1 = DATA / "matrix-report-v1.json"
 HOSTILE = "a|b <img src=x> *c* _d_ `e` [f](g) ![h](i) &amp; \\| ~~j~~ ]]> \x1b[31m\x00\ud800 é"
 
 
@@ -156,7 +156,7 @@ def test_a_page_keeps_its_encoding_and_its_line_ends(tmp_path, codec, end):
 
 
 def test_the_manual_has_the_markers():
-    markdown.split_page((Path(__file__).parents[1] / "docs" / "targets.md").read_bytes())
+    markdown.split_page((ROOT / "docs" / "targets.md").read_bytes())
 
 
 def test_a_write_that_fails_leaves_the_old_file(tmp_path):

@@ -1,6 +1,6 @@
 """A real model: the example, and all four ops on that model's tensors.
 
-For a machine that cannot download it, `python tests/test_gpt2.py FILE` saves the tensors elsewhere,
+For a machine that cannot download it, `python tests/examples/test_gpt2.py FILE` saves the tensors elsewhere,
 and PORTAKERN_GPT2_TENSORS names that file.
 """
 
@@ -23,7 +23,7 @@ LAYERS = [0, 5, 11]
 @functools.cache
 def example():
     pytest.importorskip("transformers")
-    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / "gpt2.py"))
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gpt2.py"))
 
 
 def load(device, tokens):

@@ -97,7 +97,7 @@ def dtensors():
     for check in (attention_by_parts, dropout_by_parts, rows_by_parts, int8_by_parts):
         check(cut)
     if mesh.device_type == "cpu":
-        page = (Path(__file__).parents[1] / "docs" / "distributed.md").read_text(encoding="utf-8")
+        page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text(encoding="utf-8")
         exec(page.split("```python\n")[1].split("```")[0], {})
 
 

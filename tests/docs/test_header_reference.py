@@ -1,11 +1,12 @@
 """docs/header.md covers every name that the header offers."""
 
 import re
-from pathlib import Path
+
+from paths import ROOT
 
 from portakern.runtime import sources
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "header.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs" / "header.md").read_text(encoding="utf-8")
 FILES = [
     *sorted(sources.KERNELS.glob("pk/*.h")),
     *(sources.BACKENDS / name for name in ("common/fragments.h", "common/no_cluster.h", "nvidia/platform.h")),

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from op_calls import CALLS, both_passes
+from paths import SUPPORT
 from test_cache import FILL, RECORD, command, start_child, status_of
 from toolchains import require
 from torch._subclasses import FakeTensorMode
@@ -48,7 +49,7 @@ def chosen_by_settings(device):
 
 def recorded(path, code):
     environment = {**os.environ, "PORTAKERN_RECORD": str(path)}
-    environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    environment["PYTHONPATH"] = os.pathsep.join([str(SUPPORT), *sys.path])
     subprocess.run([sys.executable, "-c", f"from test_recording import *; {code}"], env=environment, check=True)
     return list(records.read(path).values())
 

@@ -4,13 +4,13 @@ import random
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from configs import GPU_CONFIGS
 from fences import FencedTrial
 from op_calls import BF16, FP32, HEADS, SIZE
-from test_suite import GPU_CONFIGS
+from paths import SUPPORT
 
 import portakern as pk
 from portakern.flash_attn import flash_attn_with_kvcache
@@ -159,6 +159,6 @@ for seed, at in ((0, 3), (0, 4), (1, -1)):
 
 
 def test_the_fences_catch_a_read_of_the_next_element():
-    program = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n{STRAY_READ}"
+    program = f"import sys; sys.path.append({str(SUPPORT)!r})\n{STRAY_READ}"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert list(map(int, done.stdout.split())) == [0, -signal.SIGSEGV, -signal.SIGSEGV]

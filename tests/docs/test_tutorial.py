@@ -1,23 +1,14 @@
 """The tutorial's kernels are as portable as it says."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from toolchains import require_inspection
+from tutorial import CHECKS, FUSED, PAGE, PORTED, TILED, TORCH_OP, run
 
 import portakern as pk
 from portakern import inspection
-
-PAGE = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text(encoding="utf-8")
-FUSED, TORCH_OP, TILED, CHECKS, PORTED = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-
-
-def run(*blocks):
-    names = {}
-    exec("\n".join(blocks), names)
-    return names
 
 
 def test_the_tiled_matmul_is_under_60_lines():

@@ -1,31 +1,11 @@
 """The numerics suite, on every emulated target and on the GPU under each lowering."""
 
 import pytest
+from configs import EMULATED, GPU_CONFIGS
 
 import portakern as pk
 from portakern import suite
 
-EMULATED = [
-    "host",
-    "sm_75",
-    "sm_80",
-    "sm_90a",
-    "gfx90a",
-    "gfx942",
-    "gfx1030",
-    "gfx1100",
-    "gfx1201",
-    "alias32",
-    "alias64",
-]
-GPU_CONFIGS = {
-    "auto": {},
-    "mma": {"lowering": "mma"},
-    "mma_tma": {"lowering": "mma_tma"},
-    "alias": {"lowering": "alias"},
-    "no_async": {"async_copy": False},
-    "amd_schedule": {"async_copy": False, "shared_limit": 65536},
-}
 QUICK = [case for case in suite.CASES if case.scale == suite.Scale.QUICK]
 
 

@@ -1,16 +1,16 @@
 """int8 weights from GGUF files."""
 
 import runpy
-from pathlib import Path
 
 import numpy
 import pytest
 import torch
+from paths import ROOT
 
 import portakern as pk
 from portakern.nn import gguf_files
 
-load = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "load_gguf.py"))["load"]
+load = runpy.run_path(str(ROOT / "examples" / "load_gguf.py"))["load"]
 
 
 def finish(writer):
