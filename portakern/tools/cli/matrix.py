@@ -25,6 +25,7 @@ TargetsOption = Annotated[
 OpsOption = Annotated[list[str] | None, typer.Option("--op", help=f"{', '.join(plan.all_ops())}; may be repeated.")]
 FullOption = Annotated[bool, typer.Option("--full", help="Emulate every combination of options, not only pairs.")]
 SimulatorOption = Annotated[Path | None, typer.Option(help="A checkout of tinygrad, to run AMD machine code on.")]
+WorkersOption = Annotated[int | None, typer.Option(min=1, help="The most processes. By default, one for each core.")]
 SaveOption = Annotated[Path | None, typer.Option(help="Write the JSON report to this file.")]
 JunitOption = Annotated[Path | None, typer.Option("--junit", help="Write a JUnit report to this file.")]
 MarkdownOption = Annotated[Path | None, typer.Option("--markdown", help="Write a Markdown report to this file.")]
@@ -56,25 +57,23 @@ def _embedding_in(page: Path) -> Render:
     return lambda runs: markdown.embed(page.read_bytes(), runs)
 
 
-def _run_with_progress(chosen: plan.Plan) -> Run:
+def _run_with_progress(chosen: plan.Plan, most_workers: int | None) -> Run:
     """A bar on a terminal, and everywhere a line for each failure and for each op that is finished."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    total, under_way = runner.step_count(chosen), list[Result]()
+    total = runner.step_count(chosen)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("starting", total=total)
 
-        def listener(series: Series, results: list[Result], ends_op: bool) -> None:
+        def listener(series: Series, results: list[Result], whole_op: list[Result]) -> None:
             name = printable(f"{summary.row_name(series)} {series['level']} {results[0]['op']}")
             progress.update(task, advance=1, description=name)
-            under_way.extend(results)
             for failure in (result for result in results if result["status"] == "failed"):
                 console.print(f"FAILED {name}/{failure['case']}: {printable(summary.first_line(failure['message']))}")
-            if ends_op:
-                console.print(f"[{progress.tasks[0].completed:.0f}/{total}] {name}: {summary.tally(under_way)}")
-                under_way.clear()
+            if whole_op:
+                console.print(f"[{progress.tasks[0].completed:.0f}/{total}] {name}: {summary.tally(whole_op)}")
 
-        return runner.run(chosen, listener)
+        return runner.run(chosen, listener, most_workers)
 
 
 def _print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
@@ -103,6 +102,7 @@ def command(
     ops: OpsOption = None,
     full: FullOption = False,
     simulator: SimulatorOption = None,
+    workers: WorkersOption = None,
     save: SaveOption = None,
     junit_file: JunitOption = None,
     markdown_file: MarkdownOption = None,
@@ -115,8 +115,8 @@ def command(
     try:
         if merge != bool(inputs):
             raise ValueError("saved reports go with --merge, as in: portakern matrix --merge nvidia.json amd.json")
-        if merge and (names or ops or full or simulator):
-            raise ValueError("--merge runs nothing, so it takes no --target, --op, --full or --simulator")
+        if merge and (names or ops or full or simulator or workers):
+            raise ValueError("--merge runs nothing, so it takes no --target, --op, --full, --simulator or --workers")
         runs = report.merge(inputs)
         chosen = None if merge else plan.make(names or [], ops or [], full, simulator)
         wanted = [(save, report.dumps), (junit_file, junit.render), (markdown_file, markdown.render)]
@@ -124,7 +124,7 @@ def command(
     except (OSError, ValueError) as error:
         common.fail(printable(str(error)), common.WRONG_USAGE, as_json)
     if chosen is not None:
-        runs = [_run_with_progress(chosen)]
+        runs = [_run_with_progress(chosen, workers)]
 
     problems = [printable(problem)] if (problem := report.shortfall(runs)) else []
     for path, render in outputs.items():

@@ -1,4 +1,4 @@
-"""The matrix's steps, which run in the worker's process: one op's builds, or one case."""
+"""The matrix's steps, which run in a worker's process: one op's builds, or one case."""
 
 from __future__ import annotations
 
@@ -56,15 +56,16 @@ def build(job: Job, op: str) -> list[Result]:
     return results
 
 
-def run_case(job: Job, case: suite.Case) -> list[Result]:
+def run_case(job: Job, case: suite.Case, memory_fraction: float = 1.0) -> list[Result]:
+    """Raises torch.OutOfMemoryError if the case needs more than that part of a GPU's memory."""
+    if job.device != "cpu":
+        torch.cuda.set_device(job.device)
+        torch.cuda.set_per_process_memory_fraction(memory_fraction)
     with job.scope():
         device = dispatch.site_of(torch.device(job.device)).device
         departures = device.departures if isinstance(device, SimulatedDevice) else set()
         departures.clear()
-        try:
-            outcome = suite.run(case, job.device)
-        except torch.OutOfMemoryError as error:
-            return [result(case.op, case.name, "skipped", ". ".join(str(error).split(". ")[:2]))]
+        outcome = suite.run(case, job.device)
     measured = outcome.status == "passed" or (outcome.status == "failed" and outcome.worst > 1)
     done = result(
         case.op, case.name, outcome.status, outcome.message, outcome.seconds, outcome.worst if measured else None
@@ -73,10 +74,13 @@ def run_case(job: Job, case: suite.Case) -> list[Result]:
     return [done]
 
 
-def require_usable(job: Job) -> None:
-    """A fault on a GPU spoils every later call in the process."""
-    if job.device != "cpu":
-        torch.cuda.synchronize(job.device)
+def is_usable(device: str) -> bool:
+    try:
+        if device != "cpu":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _offline_target(job: Job) -> Target:

@@ -22,6 +22,7 @@ ALIAS_BUILDS = ("sm_80", "sm_90a", "gfx90a", "gfx942", "gfx1100")
 VARIANTS: dict[str, dict[str, Any]] = {
     "": {},
     "mma": {"lowering": "mma"},
+    "mma_tma": {"lowering": "mma_tma"},
     "alias": {"lowering": "alias"},
     "plain copies": {"async_copy": False},
 }

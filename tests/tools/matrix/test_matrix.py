@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 import portakern as pk
 from portakern import suite
 from portakern.inspection import amd
+from portakern.ops import FAMILIES
 from portakern.runtime import dispatch, settings, targets
 from portakern.suite.case import Cases
 from portakern.tools import capabilities
@@ -111,7 +112,7 @@ def test_a_real_run_with_every_report(tmp_path, monkeypatch):
 
 def test_no_case_can_lose_the_report(use_cases):
     use_cases(inexact, not_a_number, lacks_a_tool, not_lowered, too_large, raises, crashes, fine)
-    done = invoke("--target", "host", "--json")
+    done = invoke("--target", "host", "--workers", 2, "--json")
     assert done.exit_code == 1
     (series,) = json.loads(done.stdout)["runs"][0]["series"]
     assert [(r["case"], r["status"], r["worst"], r["message"].partition("\n")[0]) for r in series["results"]] == [
@@ -129,12 +130,12 @@ def test_no_case_can_lose_the_report(use_cases):
 def test_a_case_that_hangs_fails_and_an_interrupt_keeps_the_results(use_cases, monkeypatch):
     use_cases(fine, hangs, inexact)
 
-    def listener(series, results, ends_op):
+    def listener(series, results, whole_op):
         monkeypatch.setattr(worker, "SECONDS_FOR_A_STEP", 0.5)
         if results[0]["case"] == "hangs":
             raise KeyboardInterrupt
 
-    run = runner.run(plan.make(["host"]), listener)
+    run = runner.run(plan.make(["host"]), listener, most_workers=1)
     assert outcomes(run["series"][0]) == {"fine": "passed", "hangs": "failed", "inexact": "skipped"}
     assert not run["complete"]
 
@@ -179,7 +180,7 @@ def test_a_gpu_gives_hardware_evidence(gpu):
 @pytest.mark.parametrize(
     ("arch", "variants"),
     [
-        ("sm_90a", ["", "mma", "alias", "plain copies"]),
+        ("sm_90a", ["", "mma", "mma_tma", "alias", "plain copies"]),
         ("sm_75", [""]),
         ("gfx942", ["", "alias", "plain copies"]),
         ("gfx1100", ["", "alias"]),
@@ -225,9 +226,10 @@ def test_a_build_without_the_matrix_instructions_fails_and_an_unread_one_is_skip
     job = plan.Job("gfx942", "compiled")
     with monkeypatch.context() as patch:
         patch.setattr(amd, "instructions", lambda image: ["v_fma_f32"])
-        assert {(r["status"], r["message"]) for r in checks.build(job, "int8")} == {
-            ("failed", "has no v_mfma instruction")
-        }
+        for result in checks.build(job, "int8"):
+            multiplies = FAMILIES["int8"].examples[result["case"]].multiplies
+            expected = ("failed", "has no v_mfma instruction") if multiplies else ("passed", "")
+            assert (result["status"], result["message"]) == expected
     monkeypatch.setattr(amd, "disassemblers", list)
     assert {result["status"] for result in checks.build(job, "int8")} == {"skipped"}
 
@@ -239,6 +241,7 @@ def test_a_build_without_the_matrix_instructions_fails_and_an_unread_one_is_skip
         (["--op", "rope2"], "unknown op 'rope2'"),
         (["--simulator", "."], "must be a checkout of tinygrad"),
         (["--simulator", "tinygrad", "--target", "sm_80"], "none of them is among the targets"),
+        (["--merge", "file", "--workers", "2"], "--merge runs nothing"),
         (["--save", "."], "it is a folder"),
         (["--junit", "file/r.xml"], "is a file"),
         (["--save", "r", "--junit", "./r"], "named twice"),
