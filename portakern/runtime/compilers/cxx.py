@@ -35,9 +35,11 @@ class Cxx(Compiler):
         if self._sanitizes and not hasattr(ctypes.CDLL(None), "__asan_init"):
             variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in self.sanitizer_variables().items())
             raise ToolchainError(f"PORTAKERN_SANITIZE needs AddressSanitizer preloaded: start Python with {variables}")
+        # An emulated target is there to be checked, on small inputs, and then most of the wait is for the compiler.
+        level = "-O2" if target.name == "host" else "-O1"
         return [
             *self._command[1:],
-            *(("-O1", "-g1", "-fsanitize=address", "-fno-omit-frame-pointer") if self._sanitizes else ("-O2",)),
+            *(("-O1", "-g1", "-fsanitize=address", "-fno-omit-frame-pointer") if self._sanitizes else (level,)),
             *("-std=c++17", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w"),
             *("-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno", "-fsigned-char"),
         ]
