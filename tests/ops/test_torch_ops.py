@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import portakern as pk
+from portakern.flash_attn import flash_attn_func
 from portakern.suite.attention_gradients import deterministic
 
 LENGTH, OTHER_LENGTHS = 21, (35, 50)
@@ -77,6 +78,32 @@ def test_one_graph_serves_every_length(name, device):
     for length in (LENGTH, *OTHER_LENGTHS):
         inputs = call.inputs(length, device, learning=True)
         assert_same(seeded(compiled, inputs), seeded(call, inputs))
+
+
+# An op, the call whose first inputs it can take, and how many.
+WITH_DEFAULTS = {
+    pk.attention: ("attention", 3),
+    flash_attn_func: ("attention", 3),
+    pk.scaled_dot_product_attention: ("scaled_dot_product_attention", 3),
+    pk.rope: ("rope", 3),
+    pk.softmax: ("log_softmax", 1),
+    pk.log_softmax: ("log_softmax", 1),
+    pk.cross_entropy: ("cross_entropy", 2),
+    pk.int8_matmul: ("int8_matmul", 3),
+    pk.int8_linear: ("int8_linear", 4),
+    pk.chunked_inverse: ("chunked_inverse", 1),
+}
+
+
+@pytest.mark.parametrize("op", WITH_DEFAULTS, ids=lambda op: op.__name__)
+def test_an_op_is_compiled_by_itself(op, device):
+    """The compiler then has symbols for its default arguments."""
+    compiled, (name, count) = torch.compile(op, fullgraph=True, dynamic=True, backend="aot_eager"), WITH_DEFAULTS[op]
+    for length in (LENGTH, OTHER_LENGTHS[0]):
+        inputs = CALLS[name].inputs(length, device)[:count]
+        if op is pk.int8_linear:
+            inputs[1:] = [pk.Int8Weight(*inputs[2:], 200)]
+        assert_same(compiled(*inputs), op(*inputs))
 
 
 def test_a_window_that_follows_the_length_needs_no_new_graph(device):
