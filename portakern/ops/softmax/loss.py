@@ -46,7 +46,8 @@ def _check(logits: torch.Tensor, target: torch.Tensor, *_: Any) -> None:
 
 
 def _parse(ignore_index: int, reduction: str, smoothing: float) -> tuple[int, str, float]:
-    if not hasattr(ignore_index, "__index__"):
+    # torch.compile has a symbol here, which passes for an int and cannot be asked for an attribute.
+    if not isinstance(ignore_index, int) and not hasattr(ignore_index, "__index__"):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
     if not -(2**63) <= ignore_index < 2**63:
         raise ValueError(f"ignore_index must fit int64, got {ignore_index}")
