@@ -12,6 +12,8 @@ from portakern.integrations.transformers import saving
 from portakern.nn import conversion, selection
 
 NAME = "portakern"
+# What a model is switched to for continuous batching: by Transformers up to 5.18, and by `ContinuousBatching`.
+PAGED_NAMES = (f"paged|{NAME}", f"{NAME}_paged")
 
 
 def register() -> None:
@@ -20,10 +22,13 @@ def register() -> None:
     from transformers import AttentionInterface
     from transformers.masking_utils import AttentionMaskInterface
 
-    from portakern.integrations.transformers import attention, masks
+    from portakern.integrations.transformers import attention, masks, paged
 
     AttentionInterface.register(NAME, attention.attend)
     AttentionMaskInterface.register(NAME, masks.build)
+    if paged.IS_SUPPORTED:
+        for name in PAGED_NAMES:
+            AttentionInterface.register(name, attention.attend_in_batching)
 
 
 def _check_release() -> None:
@@ -47,8 +52,14 @@ def _quantizer() -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Int8Config":  # its base class is Transformers', which `import portakern` must not import
+    """These have base classes of Transformers', which `import portakern` must not import."""
+    if name == "Int8Config":
         return _quantizer().Int8Config
+    if name == "ContinuousBatching":
+        _check_release()
+        from portakern.integrations.transformers import batching
+
+        return batching.ContinuousBatching
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from portakern.integrations.transformers import packing
+from portakern.integrations.transformers import packing, paged
 from portakern.integrations.transformers.visibility import Visibility
 from portakern.ops.attention import attention
 
@@ -18,8 +18,7 @@ _UNSUPPORTED = {
     "sinks": "sinks are one for each head, as `s_aux`",
     "indices": "sparse attention over chosen keys is not implemented",
     "block_indices": "sparse attention over chosen blocks is not implemented",
-    "block_table": "continuous batching is not implemented",
-    "read_index": "continuous batching is not implemented",
+    "block_table": "a block table is read only in continuous batching",
 }
 
 
@@ -45,9 +44,19 @@ def attend(
     """From [B, H, T, D] to [B, T, H, D]. A mask, where there is one, overrules `is_causal` and `sliding_window`."""
     for name in others:
         if name in _UNSUPPORTED and others[name] is not None and others[name] is not False:
+            if name == "block_table" and "read_index" in others:
+                continue
             raise NotImplementedError(
                 f"attn_implementation='portakern' cannot take {name}: {_UNSUPPORTED[name]}. Use 'eager'"
             )
+    if "read_index" in others:  # continuous batching
+        if position_bias is not None:
+            raise NotImplementedError(
+                "attn_implementation='portakern' cannot take position_bias in continuous batching"
+            )
+        others.update(cu_seq_lens_q=cu_seq_lens_q, cu_seq_lens_k=cu_seq_lens_k)
+        options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout}
+        return paged.attend(module, query[0].transpose(0, 1), key, value, others, **options)[None], None
     q, k, v, (batch, _, queries, _) = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), query.shape
     if batch == 1 and k.shape[0] != 1:  # learnt queries
         q = q.expand(k.shape[0], -1, -1, -1)
@@ -91,6 +100,15 @@ def attend(
     if blind is not None and s_aux is None:  # a sink takes all of a blind query's weight, with eager attention too
         out = _with_mean_values(out, _beside(q, blind), value)
     return out, None
+
+
+def attend_in_batching(*arguments: Any, **options: Any) -> tuple[torch.Tensor, None]:
+    """For the names that have no mask builder. Anywhere else, a layer would see its padding."""
+    if "read_index" not in options:
+        raise NotImplementedError(
+            "this model is set up for continuous batching: stop that, or call set_attn_implementation('portakern')"
+        )
+    return attend(*arguments, **options)
 
 
 def _attend_packed(
