@@ -22,7 +22,9 @@ from toolchains import require
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern.ops.int8 import product
+from portakern.ops import family
+from portakern.ops.int8 import family as int8_family
+from portakern.ops.inverse import family as inverse_family
 from portakern.runtime import cache, compilers, sources, targets
 from portakern.runtime.compilers import cxx, fingerprints
 from portakern.runtime.drivers import shared_objects
@@ -39,6 +41,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PORTAKERN_CACHE", str(tmp_path / "a cache"))
+    monkeypatch.delenv("PORTAKERN_CACHE_MIB", raising=False)
     return tmp_path / "a cache"
 
 
@@ -415,16 +418,17 @@ def test_warming_for_a_gpu_that_is_not_here(name, monkeypatch):
     compiler = require(lambda: compilers.native(target))
     assert command("warm", RECORD, "--target", name)["targets"][0]["kernels"] == 3
     monkeypatch.setattr(type(compiler), "compile", lambda *_: pytest.fail("it compiled"))
-    assert pk.ops.inverse.kernel(target, [torch.float32] * 2, 16).build(target, compiler).image
+    forward, backward = family.kernels_of(inverse_family._both_passes(16), family.Gpu(target))
+    assert forward.build(target, compiler).image and backward.build(target, compiler).image
 
 
 @pytest.mark.parametrize(("N", "K"), [(1024, 4096), (4096, 14336), (576, 8960)])
 def test_warming_a_layer_for_some_rows_covers_all_in_their_range(N, K):
-    def kernel(M):
-        return product.Choice(targets.find("sm_90a"), 132, M, N, K, product.Form()).kernel(torch.bfloat16)
+    def kernels(M):
+        return tuple(family.kernels_of(int8_family._exact(M, N, K), family.Gpu(targets.find("sm_90a"), 132)))
 
     for low, high in itertools.pairwise((0, 16, 32, *range(64, 1025, 64))):
-        assert {kernel(M) for M in range(low + 1, high + 1)} == {kernel(high)}
+        assert {kernels(M) for M in range(low + 1, high + 1)} == {kernels(high)}
 
 
 def test_warming_says_when_kernels_were_not_kept(monkeypatch):

@@ -93,7 +93,7 @@ def test_atomic_add(on_opencl, dtype, name):
 
 
 def test_the_tutorial(on_opencl):
-    assert tutorial.run(tutorial.TILED, tutorial.PORTED)["c"].any()
+    assert tutorial.run(tutorial.FUSED, tutorial.TILED, tutorial.PORTED)["c"].any()
 
 
 def test_a_kernel_in_cuda_words(on_opencl):
