@@ -22,6 +22,17 @@ PK_DEVICE void keep_together(uint32 (&words)[4]) {
   __builtin_memcpy(words, &together, sizeof(together));
 }
 
+// The low halves of two words, or their high ones.
+PK_DEVICE uint32 pair_of_halves(uint32 first, uint32 second, bool high) {
+  return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
+}
+
+// Of the waves on a SIMD that are ready, the one with the highest priority goes first.
+template <int Priority> PK_DEVICE void set_priority() { __builtin_amdgcn_s_setprio(Priority); }
+
+// The scheduler moves nothing across this. With any other mask, LLVM 18 may move a barrier past reads of LDS.
+PK_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
 // As pin(), where registers are short: RDNA has half of CDNA's.
 #define PK_PIN(value) \
   if constexpr (pk::wave_size == 32) pk::isa::pin(value)
@@ -38,6 +49,7 @@ PK_DEVICE void keep_together(uint32 (&words)[4]) {
 
 template <int N> using Halves = Native<_Float16, N>;
 template <int N> using Shorts = Native<short, N>;
+template <int N> using Brains = Native<__bf16, N>;
 template <int N> using Ints = Native<int, N>;
 
 #if defined(PK_MATRIX_MFMA)
@@ -48,6 +60,17 @@ PK_PRODUCT(product_i8, int, 4, long, __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b,
 #else
 PK_PRODUCT(product_i8, int, 4, int, __builtin_amdgcn_mfma_i32_16x16x16i8(a, b, c, 0, 0, 0))
 #endif
+#if PK_GENERATION >= 4
+PK_PRODUCT(deep_product_f16, float, 4, Halves<8>, __builtin_amdgcn_mfma_f32_16x16x32_f16(a, b, c, 0, 0, 0))
+PK_PRODUCT(deep_product_bf16, float, 4, Brains<8>, __builtin_amdgcn_mfma_f32_16x16x32_bf16(a, b, c, 0, 0, 0))
+PK_PRODUCT(deep_product_i8, int, 4, Ints<4>, __builtin_amdgcn_mfma_i32_16x16x64_i8(a, b, c, 0, 0, 0))
+
+// Each 16 lanes point at the quarters of four rows of 16-bit elements, and each lane gets one column.
+PK_DEVICE void read_transposed(uint32* to, const void* from) {
+  const auto column = __builtin_amdgcn_ds_read_tr16_b64_v4i16((__attribute__((address_space(3))) Shorts<4>*)from);
+  __builtin_memcpy(to, &column, sizeof(column));
+}
+#endif
 #elif defined(PK_MATRIX_WMMA) && PK_GENERATION == 3
 PK_PRODUCT(product_f16, float, 8, Halves<16>, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c))
 PK_PRODUCT(product_bf16, float, 8, Shorts<16>, __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c))
@@ -56,27 +79,23 @@ PK_PRODUCT(product_i8, int, 8, Ints<4>, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w
 PK_PRODUCT(product_f16, float, 8, Halves<8>, __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c))
 PK_PRODUCT(product_bf16, float, 8, Shorts<8>, __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c))
 PK_PRODUCT(product_i8, int, 8, Ints<2>, __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, a, true, b, c, false))
-#elif PK_WAVE_SIZE == 32 && PK_GENERATION == 2
-#define PK_HAS_DOT4
-PK_DEVICE int add_dot4(int sum, uint32 a, uint32 b) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
 #endif
 #undef PK_PRODUCT
 
 #if defined(PK_COPY_LDS_DIRECT)
-// An active lane's bytes land at wave_base + lds_load_bytes * lane, where the base is the first active lane's.
-// The builtin wants its size as a literal.
-#if PK_GENERATION >= 4
-#define PK_LDS_LOAD_BYTES 16
-#else
-#define PK_LDS_LOAD_BYTES 4
-#endif
-constexpr int lds_load_bytes = PK_LDS_LOAD_BYTES;
-PK_DEVICE void global_load_lds(void* wave_base, const void* from, bool active) {
+// An active lane's bytes land at memory + wave_offset + lds_load_bytes * lane, with the first active lane's first two.
+// After the builtin for this, the compiler would wait for the bytes before any other read of LDS.
+constexpr int lds_load_bytes = PK_GENERATION >= 4 ? 16 : 4;
+PK_DEVICE void global_load_lds(void* memory, int wave_offset, const void* from, bool active) {
   if (!active) return;
-  __builtin_amdgcn_global_load_lds((__attribute__((address_space(1))) void*)from,
-                                   (__attribute__((address_space(3))) void*)wave_base, PK_LDS_LOAD_BYTES, 0, 0);
+  const auto* in_lds = (__attribute__((address_space(3))) void*)memory;
+  const uint32 base = __builtin_amdgcn_readfirstlane(uint32(uint64(in_lds)) + wave_offset);
+#if PK_GENERATION >= 4
+  asm volatile("s_nop 0\n\tglobal_load_lds_dwordx4 %0, off" ::"v"(from), "{m0}"(base) : "memory");
+#else
+  asm volatile("s_nop 0\n\tglobal_load_lds_dword %0, off" ::"v"(from), "{m0}"(base) : "memory");
+#endif
 }
-#undef PK_LDS_LOAD_BYTES
 PK_DEVICE void wait_for_loads() { asm volatile("s_waitcnt vmcnt(0)" ::: "memory"); }
 #endif
 

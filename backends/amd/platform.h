@@ -8,12 +8,17 @@
 #define PK_MEMCPY __builtin_memcpy
 #define PK_GLOBAL_TABLE __attribute__((device)) constexpr
 
-// A compute unit has four SIMDs, and the register budget is stated as waves on each. With fewer than two, CDNA would
-// keep sums in its second register file, and copy each one out and back for any arithmetic.
+// Four SIMDs share the LDS, and the register budget is stated as the least and the most waves on each.
+// With fewer than two, CDNA would keep sums in its second register file, and copy each one out and back for any
+// arithmetic. The compiler cannot see dynamic LDS, and would save registers for waves that can never be there.
 #define PK_WAVES_ON_SIMD(threads) pk::max(((threads) - 1) / (4 * PK_WAVE_SIZE) + 1, PK_WAVE_SIZE / 32)
+#define PK_BLOCKS_IN_LDS(Shared) (PK_SHARED_LIMIT * (64 / PK_WAVE_SIZE) / int(sizeof(Shared)))
+#define PK_MOST_WAVES_ON_SIMD(Shared, threads, resident_blocks) \
+  pk::min(PK_WAVES_ON_SIMD((threads) * pk::max<int>(resident_blocks, PK_BLOCKS_IN_LDS(Shared))), 512 / PK_WAVE_SIZE)
 #define PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                         \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads),                           \
-                            amdgpu_waves_per_eu(PK_WAVES_ON_SIMD((threads) * (resident_blocks)))))     \
+                            amdgpu_waves_per_eu(PK_WAVES_ON_SIMD((threads) * (resident_blocks)),       \
+                                                PK_MOST_WAVES_ON_SIMD(Shared, threads, resident_blocks)))) \
   void name(const Args args) {                                                                         \
     pk_body_##name(args, *pk::dynamic_shared<Shared>());                                               \
   }
@@ -88,23 +93,64 @@ template <class T> PK_DEVICE T atomic_add(T* to, T value) {
 namespace detail {
 
 PK_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __builtin_amdgcn_ds_bpermute(4 * from_lane, value); }
-PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) { return shuffle(value, lane_index() ^ mask); }
+PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) {
+#if PK_WAVE_SIZE == 32 && PK_GENERATION >= 2
+  if (__builtin_constant_p(mask) && mask == 16)  // with no trip through LDS
+    return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, false);
+#endif
+  return shuffle(value, lane_index() ^ mask);
+}
 #if PK_WAVE_SIZE == 32
 PK_DEVICE uint64 ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
 #else
 PK_DEVICE uint64 ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote); }
 #endif
 PK_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
-PK_DEVICE void sync_first_threads(int) { sync_block(); }  // no block has other threads here
+
+// A barrier that orders LDS alone. On RDNA, sync_block() would also wait for the next tiles' loads.
+#define PK_HAS_SHARED_BARRIER
+PK_DEVICE void sync_shared() {
+#if PK_WAVE_SIZE == 32 && PK_GENERATION >= 4
+  asm volatile("s_wait_dscnt 0x0" ::: "memory");
+#elif PK_WAVE_SIZE == 32 && PK_GENERATION >= 2
+  asm volatile("s_waitcnt lgkmcnt(0)" ::: "memory");
+#else
+  return sync_block();
+#endif
+  __builtin_amdgcn_s_barrier();
+  asm volatile("" ::: "memory");
+}
+
+PK_DEVICE void sync_first_threads(int) { sync_shared(); }  // no block has other threads here
 PK_DEVICE void note_access(const void*, int, bool) {}
 
 #if __has_builtin(__builtin_amdgcn_sudot4)
 #define PK_HAS_BYTE_DOT
-PK_DEVICE int dot_of_bytes(uint32 a, uint32 b, int sum) { return __builtin_amdgcn_sudot4(true, a, true, b, sum, false); }
+PK_DEVICE int dot_of_bytes(uint32 a, uint32 b, int sum) {
+  return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+}
 #elif __has_builtin(__builtin_amdgcn_sdot4)
 #define PK_HAS_BYTE_DOT
 PK_DEVICE int dot_of_bytes(uint32 a, uint32 b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
 #endif
+
+// A load that some lanes skip would be a branch, so they load these instead.
+#define PK_LOADS_ZEROS
+__attribute__((device, aligned(16), used)) uint32 zero_words[4];
+struct Zeros {
+  const void* address = zero_words;
+
+  // Or the address would be worked out again for each tile. Only RDNA can select from a scalar register.
+  PK_DEVICE Zeros() {
+    if constexpr (PK_WAVE_SIZE == 32) asm("" : "+s"(address));
+    else asm("" : "+v"(address));
+  }
+};
+
+PK_DEVICE void load_four_words(uint32 (&words)[4], const void* from) {
+  const auto loaded = *(const __attribute__((address_space(1))) isa::Native<uint32, 4>*)from;
+  __builtin_memcpy(words, &loaded, sizeof(words));
+}
 
 PK_DEVICE float half_to_float(uint16 bits) { return bit_cast<_Float16>(bits); }
 PK_DEVICE uint32 round_to_half2(float low, float high) {

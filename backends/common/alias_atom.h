@@ -68,6 +68,12 @@ namespace wmma = vendor_wmma;
 namespace pk {
 
 struct Atom : detail::LearntCoordinates {
+  static constexpr bool writes_directly = false;
+  static constexpr bool multiplies_deeply = false;
+  template <class T> static constexpr int most_weave = 1;
+  static constexpr int words_ahead = 0;
+  static PK_DEVICE void keep_order() {}
+  template <class F> static PK_DEVICE void in_turn(F multiply) { multiply(); }
   static constexpr bool multiplies_float = !PK_MULTIPLIES_BFLOAT16;
   template <class T> static constexpr bool is_plain = multiplies_float && (is_same<T, float> || is_same<T, bfloat16>);
 
@@ -113,7 +119,8 @@ struct Atom : detail::LearntCoordinates {
     }
   }
 
-  template <class T, Side S> PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
+  template <class T, Side S, bool /*Exactly*/ = true>
+  PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
     Operand<T, S> operand;
     const T* staged = spill<T>(block);
     if constexpr (is_plain<T>) operand = operand.gather([&](int line, int k) { return staged[line * 16 + k]; });

@@ -18,6 +18,13 @@ template <class Layout> struct KnownLayoutAtom : Layout {
   static constexpr int rows_apart = 0;                       // the distance of two rows that a wave reads together
   static constexpr int tile_gap = 0;                         // bytes between the groups of StaggeredTiles
 
+  static constexpr bool writes_directly = false;    // whether sums go to global memory without the team's scratch
+  static constexpr bool multiplies_deeply = false;  // whether mma() is quicker on two operands joined along K
+  template <class T> static constexpr int most_weave = 1;  // if more, there is a load_woven()
+  static constexpr int words_ahead = 0;  // of right operands that are read before their products
+  static PK_DEVICE void keep_order() {}
+  template <class F> static PK_DEVICE void in_turn(F multiply) { multiply(); }
+
   int lane;
 
   PK_DEVICE explicit KnownLayoutAtom(int lane, void* /*scratch*/ = nullptr) : lane(lane) {}
@@ -36,18 +43,24 @@ template <class Layout> struct KnownLayoutAtom : Layout {
         [&](int e) { return element(Layout::template line<T, S>(lane, e), Layout::template k<T, S>(lane, e)); });
   }
 
+  // The operand at (line, k) of any tile whose rows are lines.
+  template <Side S, class Tile> PK_DEVICE auto load_in_runs(const Tile& tile, int line, int k) const {
+    using T = typename Tile::Element;
+    constexpr int run = pk::min(Layout::template operand_run<T>, Tile::run), per_word = Operand<T, S>::per_word;
+    Operand<T, S> operand;
+    PK_UNROLL for (int e = 0; e < operand.size; e += run) {
+      const auto part = load_vector<run>(
+          tile.at(line, k, Layout::template line<T, S>(lane, e), Layout::template k<T, S>(lane, e)));
+      PK_UNROLL for (int w = 0; w < part.words; ++w) operand.word[e / per_word + w] = part.word[w];
+    }
+    return operand;
+  }
+
   // The operand at (line, k) of a shared tile whose rows are lines (KMajor) or whose columns are.
   template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
     using T = typename Tile::Element;
     if constexpr (KMajor) {
-      constexpr int run = pk::min(Layout::template operand_run<T>, Tile::run), per_word = Operand<T, S>::per_word;
-      Operand<T, S> operand;
-      PK_UNROLL for (int e = 0; e < operand.size; e += run) {
-        const auto part = load_vector<run>(
-            tile.at(line, k, Layout::template line<T, S>(lane, e), Layout::template k<T, S>(lane, e)));
-        PK_UNROLL for (int w = 0; w < part.words; ++w) operand.word[e / per_word + w] = part.word[w];
-      }
-      return operand;
+      return load_in_runs<S>(tile, line, k);
     } else {
       return Operand<T, S>::of([&](int e) {
         const int step = Layout::template k<T, S>(0, e), first = Layout::template k<T, S>(lane, 0);

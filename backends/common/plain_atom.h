@@ -7,8 +7,8 @@ namespace detail {
 
 // sum + the dot product of 16 signed bytes with 16 others.
 PK_DEVICE int add_dot(int sum, const uint32* a, const uint32* b) {
-#if defined(PK_HAS_DOT4)
-  PK_UNROLL for (int w = 0; w < 4; ++w) sum = isa::add_dot4(sum, a[w], b[w]);
+#if defined(PK_HAS_BYTE_DOT)
+  PK_UNROLL for (int w = 0; w < 4; ++w) sum = dot_of_bytes(a[w], b[w], sum);
 #else
   int8 left[16], right[16];  // as arrays, which compilers turn into SIMD
   PK_MEMCPY(left, a, 16), PK_MEMCPY(right, b, 16);
@@ -43,7 +43,8 @@ struct Atom : detail::KnownLayoutAtom<detail::PlainLayout> {
   static constexpr bool multiplies_float = true;
   static constexpr int rows_apart = elements % 16, tile_gap = 64;  // each 16 lanes read their own lines
 
-  template <class T, Side S> PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
+  template <class T, Side S, bool /*Exactly*/ = true>
+  PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
     static_assert(S == Side::left, "only left factors come from registers here");
     const auto mine = Vector<T, elements>::of([&](int e) { return block[e]; });
     Operand<T, S> whole_row;

@@ -1,4 +1,5 @@
 // The instructions of amd/builtins.h, with the lane layouts of AMD's Matrix Instruction Calculator.
+// CDNA 4's, which that lacks, are as Composable Kernel and AMD's rocjitsu translator have them.
 // These are the hardware's own layouts: they share nothing with the Atom that they check.
 #pragma once
 #include "host/matrix_model.h"
@@ -7,9 +8,9 @@
 namespace pk::isa {
 
 // A lane holds part of row lane % 16 of A, and part of that column of B and of D.
-template <Input Type> struct AmdLanes {
+template <Input Type, bool Deep = false> struct AmdLanes {
   static constexpr bool cdna = wave_size == 64, rdna3 = !cdna && PK_GENERATION == 3;
-  static constexpr int depth = Type == Input::s8 && cdna && PK_GENERATION >= 3 ? 32 : 16;
+  static constexpr int depth = (Type == Input::s8 && cdna && PK_GENERATION >= 3 ? 32 : 16) * (Deep ? 2 : 1);
   static constexpr int operands = rdna3 ? depth : depth * 16 / wave_size, sums = 256 / wave_size;
 
   static constexpr int k(int lane, int e) {
@@ -27,8 +28,8 @@ template <Input Type> auto amd_operand(const void* registers, int e) {
   return host::element<Type>(registers, e);
 }
 
-template <Input Type> void amd_product_step(host::Registers<host::Total<Type>>* const* lanes) {
-  using Lanes = AmdLanes<Type>;
+template <Input Type, bool Deep> void amd_product_step(host::Registers<host::Total<Type>>* const* lanes) {
+  using Lanes = AmdLanes<Type, Deep>;
   host::require_whole_wave(lanes);
   host::Product<host::Total<Type>, 16, 16, Lanes::depth> product;
   for (int l = 0; l < wave_size; ++l) {
@@ -51,15 +52,45 @@ template <Input Type> void amd_product_step(host::Registers<host::Total<Type>>* 
     for (int e = 0; e < Lanes::sums; ++e) lanes[l]->d[e] = product.d[Lanes::sum_row(l, e)][l % 16];
 }
 
-template <Input Type> void amd_product(host::Total<Type>* d, const uint32* a, const uint32* b) {
+template <Input Type, bool Deep = false> void amd_product(host::Total<Type>* d, const uint32* a, const uint32* b) {
   host::Registers<host::Total<Type>> mine{d, a, b};
-  host::meet<amd_product_step<Type>>(mine);
+  host::meet<amd_product_step<Type, Deep>>(mine);
 }
 
 inline void product_f16(float* d, const uint32* a, const uint32* b) { amd_product<Input::f16>(d, a, b); }
 inline void product_bf16(float* d, const uint32* a, const uint32* b) { amd_product<Input::bf16>(d, a, b); }
 inline void product_i8(int* d, const uint32* a, const uint32* b) { amd_product<Input::s8>(d, a, b); }
 
+#if PK_WAVE_SIZE == 64 && PK_GENERATION >= 4
+inline void deep_product_f16(float* d, const uint32* a, const uint32* b) { amd_product<Input::f16, true>(d, a, b); }
+inline void deep_product_bf16(float* d, const uint32* a, const uint32* b) { amd_product<Input::bf16, true>(d, a, b); }
+inline void deep_product_i8(int* d, const uint32* a, const uint32* b) { amd_product<Input::s8, true>(d, a, b); }
+
+struct TransposingRead {
+  uint16 read[4], result[4];
+
+  static void step(TransposingRead* const* lanes) {
+    for (int l = 0; l < wave_size; ++l) host::require(lanes[l], "a transposing read needs every lane of the wave");
+    for (int l = 0; l < wave_size; ++l)
+      for (int e = 0; e < 4; ++e) lanes[l]->result[e] = lanes[l / 16 * 16 + 4 * e + l % 16 / 4]->read[l % 4];
+  }
+};
+
+inline void read_transposed(uint32* to, const void* from) {
+  TransposingRead mine;
+  detail::note_access(from, 8, false);
+  __builtin_memcpy(mine.read, from, 8);
+  host::meet<TransposingRead::step>(mine);
+  __builtin_memcpy(to, mine.result, 8);
+}
+#endif
+
+inline uint32 pair_of_halves(uint32 first, uint32 second, bool high) {
+  return high ? first >> 16 | (second & 0xffff0000u) : (first & 0xffffu) | second << 16;
+}
+
+template <int Priority> void set_priority() {}
+inline void keep_order() {}
 template <class T> void pin(T&) {}
 inline void keep_together(uint32 (&)[4]) {}
 
@@ -77,8 +108,8 @@ struct LdsBase {
   }
 };
 
-inline void global_load_lds(void* wave_base, const void* from, bool active) {
-  LdsBase mine{wave_base, active};
+inline void global_load_lds(void* memory, int wave_offset, const void* from, bool active) {
+  LdsBase mine{static_cast<uint8*>(memory) + wave_offset, active};
   host::meet<LdsBase::step>(mine);
   if (!active) return;
   detail::expect_aligned(from, lds_load_bytes);

@@ -55,7 +55,8 @@ struct Atom : detail::KnownLayoutAtom<detail::MmaLayout> {
     return operand;
   }
 
-  template <class T, Side S> PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
+  template <class T, Side S, bool /*Exactly*/ = true>
+  PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
     return Operand<T, S>::of([&](int e) { return block[4 * k_half<S>(e / 2) + 2 * line_half<S>(e / 2) + e % 2]; });
   }
 

@@ -2,22 +2,23 @@
 //   dS = P (dP - delta),   dV = P^T dO,   dK = scale dS^T Q,   dQ = scale dS K.
 // Tiles of P and dS are kept transposed, a row for each key, so that they are left factors where they lie.
 //
-// Config: Element, tf32; QueryRing, KeyRing, StatisticsRing; Buffers for dS, of which a second saves a barrier;
-// Weight, the type in which P waits for dP; resident; and that of the headers beside this file.
+// Config: Element, tf32; QueryRing, KeyRing, ValueRing, StatisticsRing; Buffers for dS, of which a second saves a
+// barrier; Weight, the type in which P waits for dP; resident; and that of the headers beside this file.
 #pragma once
 #include "attention/backward_elements.h"
 
 namespace attention {
 
 template <class C> struct Backward {
+  using Element = typename C::Element;
   using Team = pk::Team<C::waves>;
   using Args = BackwardArgs<C>;
   using Job = BackwardJob<C>;
   using Elements = BackwardElements<C>;
   using QueryTeam = QueryTeamOf<C::waves, Job::queries>;
   using QueryRing = typename C::QueryRing;
-  using KeyRing = typename C::KeyRing;
-  using Pipeline = pk::Pipeline<Team, QueryRing, QueryRing, typename C::StatisticsRing, KeyRing, KeyRing>;
+  using Pipeline =
+      pk::Pipeline<Team, QueryRing, QueryRing, typename C::StatisticsRing, typename C::KeyRing, typename C::ValueRing>;
   static constexpr int threads = Pipeline::threads, resident = C::resident;
 
   struct Shared {
@@ -36,14 +37,14 @@ template <class C> struct Backward {
     const auto work = [&](const Job& job, Team& team, auto q, auto dout, auto statistics, auto k, auto v) {
       team.allow_tf32(C::tf32);
       QueryTeam query_team = team.template regrouped<QueryTeam>();
-      pk::TileOf<Team, float, Job::keys, C::slice> dk = {}, dv = {};
-      pk::TileOf<QueryTeam, float, Job::queries, C::slice> dq = {};
+      pk::SumsOf<Team, Element, Job::keys, C::slice> dk = {}, dv = {};
+      pk::SumsOf<QueryTeam, Element, Job::queries, C::slice> dq = {};
       const auto slice_of = [&](auto ring) -> decltype(auto) { return pk::slice<C::slice>(ring.tile(), job.slice); };
 
       if (job.steps() > 0) C::for_keys ? pk::acquire(k, v) : pk::acquire(q, dout, statistics);
       PK_ROLLED for (int n = 0; n < job.steps(); ++n) {
         C::for_keys ? pk::acquire(q, dout, statistics) : pk::acquire(k, v);
-        team.forget_addresses(), query_team.forget_addresses();
+        if (C::is_crowded) team.forget_addresses(), query_team.forget_addresses();
         Elements elements{team, args, job, job.step(args, n)};
         typename Elements::Scores p, ds;
         team.multiply(p, k.tile(), pk::transposed(q.tile()));
@@ -53,7 +54,7 @@ template <class C> struct Backward {
         team.wait(ds);
         elements.differentiate(ds, team.template rounded<typename C::Weight>(p), statistics.tile());
 
-        pk::OperandOf<Team, typename C::Element, Job::keys, Job::queries> p_factor, ds_factor;
+        pk::OperandOf<Team, Element, Job::keys, Job::queries> p_factor, ds_factor;
         const auto add_dv = [&] {
           team.to_operand(p_factor, elements.surviving(p));
           team.mma(dv, p_factor, slice_of(dout));

@@ -32,7 +32,7 @@ template <class C> struct Finish {
     const Slot<C> place = args.sequences.query_slot(batch, slot, C::queries);
 
     QueryTeam team(shared);
-    pk::TileOf<QueryTeam, float, C::queries, C::slice> sums;
+    pk::SumsOf<QueryTeam, Element, C::queries, C::slice> sums;
     team.read_sum(sums, args.query_sums.at(batch, head, slot, slice * C::queries * C::slice));
     pk::View<Element> rows = args.q_gradient.matrix(batch, head).from(place.sequence.query_row(0), 0);
     rows.rows = place.sequence.queries;

@@ -28,7 +28,7 @@ template <class C> struct Forward {
       auto softmax = elements.new_softmax();
       pk::TileOf<Team, float, Job::queries, Job::keys> s;
       pk::OperandOf<Team, Element, Job::queries, Job::keys> p;
-      pk::TileOf<Team, float, Job::queries, Job::value_size> o = {};
+      pk::SumsOf<Team, Element, Job::queries, Job::value_size> o = {};
       pk::PerRowOf<Team, Job::queries> normalizer;
 
       const auto scores = pk::stage(s, k, [&] { team.multiply(s, q.tile(), pk::transposed(k.tile())); }).holding(q);

@@ -1,6 +1,6 @@
 // What attention's options do between the forward pass's products, and after the last.
 //
-// Config: waves, sinks.
+// Config: waves, sinks, rescales_lazily.
 #pragma once
 #include "attention/forward_job.h"
 #include "lib/online_softmax.h"
@@ -11,7 +11,7 @@ template <class C> struct ForwardElements {
   using Team = pk::Team<C::waves>;
   using Job = ForwardJob<C>;
   using Scores = pk::TileOf<Team, float, Job::queries, Job::keys>;
-  using Softmax = pk::OnlineSoftmax<Team, Job::queries>;
+  using Softmax = pk::OnlineSoftmax<Team, Job::queries, C::rescales_lazily>;
   using PerRow = typename Softmax::PerRow;
 
   Team& team;

@@ -4,6 +4,7 @@
 //   Source, Rings, Shared     its kernel argument, the rings that it loads, and what else it keeps in shared memory
 //   Element, lines, depth     of what one step multiplies
 //   planes, block, converts   as for QuantizedFactor and ConvertedFactor
+//   has_depth_along_rows      whether the tile that is multiplied is [lines, depth]
 //   all_lines(), all_depth()  the Source's sizes
 //   load(source, line, k, steps, f)   calls f with a walk for each of its rings
 //   matrix<Side, Plane>(rings)        one step's part of it, from its rings' newest tiles
@@ -36,7 +37,7 @@ template <class RingType, bool Transposed = false> struct Factor {
   using Shared = NoShared;
   static constexpr int lines = Transposed ? Tile::cols : Tile::rows, depth = Transposed ? Tile::rows : Tile::cols;
   static constexpr int planes = 1, block = 0;
-  static constexpr bool converts = false;
+  static constexpr bool converts = false, has_depth_along_rows = !Transposed;
 
   static PK_DEVICE int all_lines(const Source& source) { return source.size(Transposed); }
   static PK_DEVICE int all_depth(const Source& source) { return source.size(!Transposed); }
@@ -103,7 +104,7 @@ template <class RingType, class Buffers, class Decoder, bool Transposed = false>
   using Rings = RingList<RingType>;
   using Shared = Buffers;
   static constexpr int lines = Stored::lines, depth = Stored::depth, planes = 1, block = 0;
-  static constexpr bool converts = true;
+  static constexpr bool converts = true, has_depth_along_rows = !Transposed;
 
   struct Source {
     PK_FIELDS(typename Stored::Source values; Decoder decoder;)

@@ -3,7 +3,8 @@
 
 namespace pk {
 
-template <class TeamType, int Rows> struct OnlineSoftmax {
+// If Lazy, row_max stays put until a weight would pass 2^8, so that few steps have sums to rescale.
+template <class TeamType, int Rows, bool Lazy = false> struct OnlineSoftmax {
   using PerRow = PerRowOf<TeamType, Rows>;
 
   float to_log2;                // what turns a score into a power of two
@@ -20,6 +21,7 @@ template <class TeamType, int Rows> struct OnlineSoftmax {
     bool subtracts = exact;
     team.for_each_row(row_max, [&](Position at) {
       const float before = row_max[at];
+      if (Lazy && (highest[at] - before) * to_log2 < 8.0f) highest[at] = before;
       row_max[at] = highest[at];
       if (highest[at] == -infinity()) highest[at] = 0.0f;
       scores_scale[at] = exp2((before - highest[at]) * to_log2);
@@ -36,7 +38,9 @@ template <class TeamType, int Rows> struct OnlineSoftmax {
 
   // Brings sums that were made with the earlier weights into line with the last update().
   template <class Sums> PK_DEVICE void rescale(TeamType& team, Sums& sums) const {
-    team.for_each(sums, [&](float& x, Position at) { x *= scores_scale[at]; });
+    bool is_due = !Lazy;
+    team.for_each_row(scores_scale, [&](Position at) { is_due |= scores_scale[at] != 1.0f; });
+    if (is_due) team.for_each(sums, [&](float& x, Position at) { x *= scores_scale[at]; });
   }
 };
 

@@ -37,7 +37,8 @@ template <class TeamType, class Left, class Right> class Product {
 
  public:
   static constexpr int rows = Left::lines, cols = Right::lines, depth = Left::depth, threads = PipelineType::threads;
-  using Sums = TileOf<TeamType, Sum<typename Left::Element>, rows, cols>;
+  using Sums = Select<Right::has_depth_along_rows, TileOf<TeamType, Sum<typename Left::Element>, rows, cols>,
+                      SumsOf<TeamType, typename Left::Element, rows, cols>>;
   using Floats = TileOf<TeamType, float, rows, cols>;
   using LeftSource = typename Left::Source;
   using RightSource = typename Right::Source;

@@ -142,6 +142,25 @@ PK_DEVICE void prefetch([[maybe_unused]] const void* address) {
 }
 
 namespace detail {
+
+#if !defined(PK_LOADS_ZEROS)
+struct Zeros {
+  alignas(16) static constexpr uint32 address[4] = {};
+};
+#endif
+
+// From global memory.
+template <class T>
+PK_DEVICE Vector<T, vector_size<T>> load_or_zero(const T* from, bool exists, [[maybe_unused]] const Zeros& zeros) {
+  Vector<T, vector_size<T>> loaded = {};
+#if defined(PK_LOADS_ZEROS)
+  load_four_words(loaded.word, exists ? from : zeros.address);
+#else
+  if (exists) loaded = load_vector<vector_size<T>>(from);
+#endif
+  return loaded;
+}
+
 // For a platform whose compiler may split a store_vector(), and which has its own way to make a wide one.
 template <class T> PK_DEVICE void store_global(T* to, const Vector<T, vector_size<T>>& v) {
 #if defined(PK_SPLITS_STORES)

@@ -8,10 +8,12 @@ struct Position {
   int row, col, slot;
 };
 
-// A wave holds RowBlocks x ColBlocks blocks of 16 x 16.
-template <class T, int RowBlocks, int ColBlocks> struct RegisterTile {
+// A wave holds RowBlocks x ColBlocks blocks of 16 x 16. With a Weave, each group of that many blocks takes its
+// columns in turn.
+template <class T, int RowBlocks, int ColBlocks, int Weave = 0> struct RegisterTile {
   using Element = T;
-  static constexpr int row_blocks = RowBlocks, col_blocks = ColBlocks;
+  static constexpr int row_blocks = RowBlocks, col_blocks = ColBlocks, weave = max(Weave, 1);
+  static constexpr bool is_sums = Weave > 0;  // on every target, so that what one refuses all do
   T x[RowBlocks][ColBlocks][Atom::elements];
 };
 
@@ -29,6 +31,7 @@ PK_DEVICE auto side_by_side(const RegisterTile<T, RowBlocks, Left>& left,
 
 template <class T, int RowBlocks, int ColBlocks> struct RoundedTile {
   static constexpr int row_blocks = RowBlocks, col_blocks = ColBlocks;
+  static constexpr bool is_sums = false;
   Vector<T, Atom::elements> x[RowBlocks][ColBlocks];
 };
 
@@ -51,7 +54,16 @@ template <class T, class Piece, int RowBlocks, int Steps> struct OperandTile {
   Piece x[RowBlocks][Steps];
 };
 
-template <class T> constexpr bool in_registers = false;
+// The same, as loaded from memory: its order along K suits a right factor that has K along its rows.
+template <class T, int RowBlocks, int Cols> struct HeldTile {
+  using Element = T;
+  static constexpr int row_blocks = RowBlocks, cols = Cols, depth = Atom::wide_depth<T>;
+  Vector<T, Atom::Operand<T, Side::left>::size * depth / Atom::depth<T>> x[RowBlocks][Cols / depth];
+};
+
+template <class T> constexpr bool is_held = false;
+template <class T, int R, int C> constexpr bool is_held<HeldTile<T, R, C>> = true;
+template <class T> constexpr bool in_registers = is_held<T>;
 template <class T, class Piece, int R, int S> constexpr bool in_registers<OperandTile<T, Piece, R, S>> = true;
 
 // Where a wave's blocks lie in its team's tile: block (i, j) starts at (row + i * row_step, col + j * 16).

@@ -5,7 +5,8 @@
 
 namespace pk {
 
-// With no stages, a float tile is read where it lies in global memory: slow, but it takes no shared memory.
+// A ring with no stages takes no shared memory. A 16-bit tile is then held in the team's registers, as a left factor.
+// A float tile is read where it lies in global memory, which is slow.
 // A ring that follows always moves on together with its pipeline's first, so the two can share their barriers.
 template <class SharedTileType, int Stages, bool Follows = false> struct Ring {
   using Tile = SharedTileType;
@@ -68,12 +69,10 @@ template <> struct Describe<Jobs> {
   static constexpr Parameter get() { return parameter<Jobs, uint32>(Kind::jobs); }
 };
 
-template <class RingType, bool = RingType::stages == 0> struct Slots {
+template <class RingType> struct Slots {
   typename RingType::Tile tile[RingType::stages];
   PK_DEVICE auto& operator[](uint32 sequence) { return tile[sequence % RingType::stages]; }
 };
-
-template <class RingType> struct Slots<RingType, true> {};
 
 template <class Work, class Job, class TeamType, class Feed, int... I>
 PK_DEVICE void call_with_readers(Work& work, const Job& job, TeamType& team, Feed& feed, Indices<I...>) {
@@ -83,30 +82,51 @@ PK_DEVICE void call_with_readers(Work& work, const Job& job, TeamType& team, Fee
 // How `Threads` threads share the 16-byte vectors of a tile.
 template <class Tile, int Threads> struct VectorShare {
   static constexpr int width = vector_size<typename Tile::Element>;
-  static constexpr int per_row = power_of_two_in(Tile::cols / width, 8), rows_at_once = Threads / per_row;
-  static constexpr int cols_at_once = per_row * width;
-  static constexpr int row_passes = ceil_div(Tile::rows, rows_at_once), col_passes = Tile::cols / cols_at_once;
+  static constexpr int per_row = power_of_two_in(Tile::panel_cols / width, max(8, Copier::adjacent_lanes));
+  static constexpr int cols_at_once = per_row * width, rows_at_once = Threads / per_row;
+  // Threads that are left over when each row has some take further columns.
+  static constexpr int spare = rows_at_once % Tile::rows ? 1 : power_of_two_in(rows_at_once / Tile::rows, Threads);
+  static constexpr int spread = power_of_two_in(Tile::cols / cols_at_once, spare);
+  static constexpr int row_passes = ceil_div(Tile::rows, rows_at_once), col_passes = Tile::cols / cols_at_once / spread;
   static constexpr int count = row_passes * col_passes;
 
   // Calls f(number of the vector in this thread's share, its address in the view, whether it is inside the view).
-  template <class ViewType, class F> static PK_DEVICE void for_each_source(uint32 thread, const ViewType& view, F f) {
-    auto mine = view.from(thread / per_row, thread % per_row * width);
+  // With All, also for those that the thread does not have, as if they were outside.
+  template <bool All = false, class ViewType, class F>
+  static PK_DEVICE void for_each_source(uint32 thread, const ViewType& view, F f) {
+    auto mine = view.from(row_of(thread), col_of(thread));
     PK_UNROLL for (int i = 0; i < row_passes; ++i, mine.skip_rows(rows_at_once)) {
-      if (!has_row(thread, i)) continue;
+      const bool is_mine = has(thread, i * col_passes);
+      if (!All && !is_mine) continue;
       const auto* row = mine.at(0, 0);
-      PK_UNROLL for (int j = 0; j < col_passes; ++j)
-        f(i * col_passes + j, row + j * cols_at_once, mine.rows > 0 && j * cols_at_once < mine.cols);
+      PK_UNROLL for (int j = 0; j < col_passes; ++j) {
+        const int col = j * spread * cols_at_once;
+        f(i * col_passes + j, row + col, is_mine && mine.rows > 0 && col < mine.cols);
+      }
     }
   }
 
   // Where element `e` of vector `n` of this thread's share goes.
   static PK_DEVICE auto* place(uint32 thread, Tile& tile, int n, int e = 0) {
-    const int row = n / col_passes * rows_at_once, col = n % col_passes * cols_at_once + e;
-    return tile.at(row / 8 * 8, col, row % 8 + thread / per_row, thread % per_row * width);
+    const int row = n / col_passes * rows_at_once, col = n % col_passes * spread * cols_at_once + e;
+    return tile.at(row / 8 * 8, col, row % 8 + row_of(thread), col_of(thread));
   }
 
-  static PK_DEVICE bool has_row(uint32 thread, int pass) {
-    return Tile::rows % rows_at_once == 0 || pass * rows_at_once + thread / per_row < Tile::rows;
+  static PK_DEVICE bool has(uint32 thread, int n) {
+    if (spread > 1) return thread < spread * Tile::rows * per_row;
+    return Tile::rows % rows_at_once == 0 || n / col_passes * rows_at_once + thread / per_row < Tile::rows;
+  }
+
+  // The thread whose vectors go where this one's would, if the tile had no swizzle.
+  static PK_DEVICE uint32 swizzled(uint32 thread) {
+    const uint32 within = thread % (8 * per_row);
+    return thread - within + Tile::offset(within / per_row, within % per_row * width) / width;
+  }
+
+ private:
+  static PK_DEVICE int row_of(uint32 thread) { return spread > 1 ? thread / per_row % Tile::rows : thread / per_row; }
+  static PK_DEVICE int col_of(uint32 thread) {
+    return (spread > 1 ? thread / (Tile::rows * per_row) * cols_at_once : 0) + thread % per_row * width;
   }
 };
 

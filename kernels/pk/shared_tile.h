@@ -77,20 +77,20 @@ using FactorTile = Select<Atom::reads_swizzled<T>, SwizzledTile<T, Rows, Cols, S
 // Stands in for a shared tile. Past the view's edge it repeats what lies inside,
 // so the other factor must be zero there.
 template <class ViewType, int Rows, int Cols> struct UnstagedTile {
-  using Element = float;
-  static constexpr int rows = Rows, cols = Cols, run = vector_size<float>;
+  using Element = Plain<decltype(*unevaluated<ViewType>().at(0, 0))>;
+  static constexpr int rows = Rows, cols = Cols, run = vector_size<Element>;
   static constexpr bool is_transposed = false;
 
   ViewType view;
   int first_col;
 
-  PK_DEVICE const float* at(int row, int col) const {
-    return view.at(min(row, view.rows - 1), first_col + col < view.cols ? first_col + col : col % vector_size<float>);
+  PK_DEVICE const Element* at(int row, int col) const {
+    return view.at(min(row, view.rows - 1), first_col + col < view.cols ? first_col + col : col % run);
   }
-  PK_DEVICE const float* at(int block_row, int block_col, int row, int col) const {
+  PK_DEVICE const Element* at(int block_row, int block_col, int row, int col) const {
     return at(block_row + row, block_col + col);
   }
-  PK_DEVICE const float* at_step(int first_row, int first_col, int row, int col) const {
+  PK_DEVICE const Element* at_step(int first_row, int first_col, int row, int col) const {
     return at(first_row, first_col, row, col);
   }
   PK_DEVICE const UnstagedTile& stored() const { return *this; }
@@ -106,6 +106,11 @@ template <class Tile> struct Transposed {
   PK_DEVICE const Element* at(int row, int col) const { return tile.at(col, row); }
   PK_DEVICE const Tile& stored() const { return tile; }
 };
+
+// Kept with its rows and columns exchanged.
+template <class Tile> struct Turned { Tile tile; };
+template <class Tile> constexpr bool is_turned = false;
+template <class Tile> constexpr bool is_turned<Turned<Tile>> = true;
 
 // Calls f(e, element) on a lane's share of the 16 x 16 block at (row, col), as an accumulator would hold it.
 template <class Tile, class F> PK_DEVICE void read_block(const Atom& atom, const Tile& tile, int row, int col, F f) {
@@ -151,6 +156,12 @@ template <class T, int Rows, int Cols> using SharedTile = detail::FactorTile<T, 
 // be less than a vector, and to spread such shares over the banks this layout may cut vectors in two.
 template <class T, int Rows, int Cols> using BlockwiseTile = detail::FactorTile<T, Rows, Cols, Atom::block_grain<T>>;
 
+// For a tile that a team stores into, and that products read only transposed(). Where a read across rows takes an
+// element at a time, it is the store that does so, once.
+template <class T, int Rows, int Cols>
+using TurnedTile =
+    Select<(Atom::most_weave<T> > 1), detail::Turned<BlockwiseTile<T, Cols, Rows>>, BlockwiseTile<T, Rows, Cols>>;
+
 // Tiles in consecutive groups, which start on different banks, so that a wave can read the same place in two of them.
 template <class Tile, int Count, int Groups, int Gap = Atom::tile_gap> struct StaggeredTiles {
   alignas(Tile) uint8 data[Count * sizeof(Tile) + Groups * Gap];
@@ -174,6 +185,7 @@ template <class T, int Rows, int Cols> struct alignas(128) SharedRows {
   PK_DEVICE T* at(int row, int col) { return data + row * Cols + col; }
   PK_DEVICE const T* at(int row, int col) const { return data + row * Cols + col; }
   PK_DEVICE T* at(int block_row, int block_col, int row, int col) { return at(block_row + row, block_col + col); }
+  static PK_DEVICE constexpr int offset(uint32 row, uint32 col) { return row * Cols + col; }
 };
 
 // Slice number `n` of a tile that is cut into slices of Width columns.
@@ -191,5 +203,6 @@ PK_DEVICE detail::UnstagedTile<ViewType, Rows, Width> slice(const detail::Unstag
 
 // The same bytes read the other way round, as an operand of a product.
 template <class Tile> PK_DEVICE detail::Transposed<Tile> transposed(const Tile& tile) { return {tile}; }
+template <class Tile> PK_DEVICE const Tile& transposed(const detail::Turned<Tile>& turned) { return turned.tile; }
 
 }  // namespace pk

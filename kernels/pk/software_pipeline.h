@@ -25,6 +25,12 @@ template <int Pending, class TeamType, class Result> PK_DEVICE void wait_for(Tea
 template <class TeamType, class Rings>
 constexpr bool overlaps = TeamType::asynchronous && sizeof(typename Rings::Ring::Tile::Element) < 4;
 
+// With a second stage each, two rings' next tiles have a whole step to arrive if one barrier serves both.
+template <class A, class B, class = void> constexpr bool acquires_together = false;
+template <class A, class B>
+constexpr bool acquires_together<A, B, decltype(acquire(unevaluated<A>().rings, unevaluated<B>().rings))> =
+    !Copier::uses_tensor_maps && decltype(A::rings)::Ring::stages > 1 && decltype(B::rings)::Ring::stages > 1;
+
 }  // namespace detail
 
 // What a loop does at each step on the matrix unit: start() begins one product for each tile of `result`, which is a
@@ -62,7 +68,8 @@ template <class TeamType, class Only> PK_DEVICE void software_pipeline(TeamType&
   constexpr int lag = TeamType::asynchronous && decltype(only.rings)::Ring::stages > 1;
   for (int step = 0; step < steps; ++step) {
     only.rings.acquire();
-    only.start();
+    if constexpr (TeamType::asynchronous) only.start();
+    else team.in_turn(only.start);
     team.template wait<lag * Only::products>();
     if (step >= lag) only.rings.release();
   }
@@ -80,13 +87,22 @@ PK_DEVICE void software_pipeline(TeamType& team, int steps, First first, Arithme
   // The second stage then lags by a step.
   constexpr bool lags = detail::overlaps<TeamType, decltype(second.rings)>;
   constexpr bool has_first = !is_same<First, detail::Nothing>;
-  const auto start_second = [&] { second.rings.acquire(), second.start(); };
+  constexpr bool shares_barrier = !lags && detail::acquires_together<First, Second>;
+  const auto acquire_first = [&](auto& stage) {
+    if constexpr (shares_barrier) acquire(stage.rings, second.rings);
+    else stage.rings.acquire();
+  };
+  const auto start_second = [&] {
+    if (!shares_barrier) second.rings.acquire();
+    second.start();
+  };
   const auto end_second = [&] { detail::wait_for<0>(team, second.result), second.rings.release(); };
   const auto take_step = [&](int step, auto is_owed) {
     constexpr bool owes_second = decltype(is_owed)::value;
     if constexpr (has_first) {
-      first.rings.acquire();
+      if (TeamType::asynchronous) acquire_first(first);
       team.in_turn([&] {
+        if (!TeamType::asynchronous) acquire_first(first);
         first.start();
         if (owes_second) start_second();
       });
@@ -171,7 +187,8 @@ PK_DEVICE void software_pipeline(TeamType& team, const Jobs& jobs, Early early, 
     early(), urgent(), late();
     detail::wait_for<1>(team, result);
   } else {
-    if (jobs.count > 0) early(), late();  // always; the branch keeps compilers from mixing the products, which spills
+    // Always. Unless the atom keeps products in order, a branch must keep compilers from mixing them, which spills.
+    if (Atom::words_ahead > 0 || jobs.count > 0) team.in_turn([&] { early(), late(); });
     urgent();
   }
   use();

@@ -4,8 +4,8 @@
 namespace pk {
 
 // Shared memory through which each wave rearranges its registers.
-template <int Waves> struct alignas(1024) TeamScratch {
-  uint8 bytes[Waves][16 * 128];
+template <int Waves> struct alignas(Atom::writes_directly ? 1 : 1024) TeamScratch {
+  uint8 bytes[Waves][Atom::writes_directly ? 1 : 16 * 128];
 };
 
 template <int WaveRows, int WaveCols = 1> class Team {
@@ -25,6 +25,12 @@ template <int WaveRows, int WaveCols = 1> class Team {
   using Scratch = TeamScratch<waves>;
   template <class T, int Rows, int Cols>
   using Tile = RegisterTile<T, Share<Rows, WaveRows>::blocks, Share<Cols, WaveCols>::blocks>;
+  // Of products whose right factor is a tile of T that is not transposed(). Their columns lie in whatever order is
+  // quickest for that, so they can be changed and written, but not stored or made an operand.
+  template <class T, int Rows, int Cols>
+  using Sums = RegisterTile<Sum<T>, Share<Rows, WaveRows>::blocks, Share<Cols, WaveCols>::blocks,
+                            power_of_two_in(Share<Cols, WaveCols>::blocks, Atom::most_weave<T>)>;
+  template <class T, int Rows, int Cols> using Held = HeldTile<T, Share<Rows, WaveRows>::blocks, Cols>;
   template <class T, int Rows, int Cols>
   using Operand = OperandTile<T, typename Engine::template Piece<T>, Share<Rows, WaveRows>::blocks, Cols / 16>;
   template <int Rows> using PerRow = RowVector<Share<Rows, WaveRows>::blocks>;
@@ -89,6 +95,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
   // Calls f(element&, other's element, Position).
   template <class Acc, class Other, class F> PK_DEVICE void for_each(Acc& tile, Other& other, F f) const {
     static_assert(Acc::row_blocks == Other::row_blocks && Acc::col_blocks == Other::col_blocks, "shapes differ");
+    static_assert(Acc::is_sums == Other::is_sums, "Sums go only with Sums");
     const Team me = afresh();
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
       PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
@@ -115,6 +122,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
   // A copy in as few registers as T needs, which for_each() can read beside another tile.
   template <class T, class Acc> PK_DEVICE auto rounded(const Acc& tile) const {
+    static_assert(!Acc::is_sums, "Sums cannot be rounded");
     RoundedTile<T, Acc::row_blocks, Acc::col_blocks> copy;
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
       PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
@@ -126,6 +134,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
   template <class A, class Acc> PK_DEVICE void to_operand(A& operand, const Acc& tile) const {
     static_assert(WaveCols == 1, "a left factor needs whole rows, so the team must not split columns");
     static_assert(A::row_blocks == Acc::row_blocks && A::cols == 16 * Acc::col_blocks, "shapes differ");
+    static_assert(!Acc::is_sums, "Sums cannot be made an operand");
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
       PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
         operand.x[i][j] = engine_.template to_piece<typename A::Element, Side::left>(tile.x[i][j]);
@@ -134,6 +143,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
   // ---- Memory
 
   template <class Acc, class Shared> PK_DEVICE void load(Acc& tile, const Shared& from) const {
+    static_assert(!Acc::is_sums, "Sums cannot be loaded");
     const Team me = afresh();
     const Placement place = placement<Acc>();
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
@@ -142,20 +152,30 @@ template <int WaveRows, int WaveCols = 1> class Team {
                            [&](int e, auto x) { tile.x[i][j][e] = convert<typename Acc::Element>(x); });
   }
 
+  // For pipelines: a left factor that stays in registers.
+  template <class HeldType, class From> PK_DEVICE void hold(HeldType& held, const From& from) const {
+    engine_.hold(held, from, placement<RegisterTile<float, HeldType::row_blocks, 1>>());
+  }
+
   // Into a shared tile. Other waves, and products, may read it after the next sync().
   template <class Shared, class Acc> PK_DEVICE void store(Shared& to, const Acc& tile) const {
+    static_assert(!Acc::is_sums, "Sums cannot be stored");
     const Team me = afresh();
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
       PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j) {
         const Placement place = placement<Acc>();
-        me.store_block(to, place.row + i * place.row_step, place.col + 16 * j, [&](int e) { return tile.x[i][j][e]; });
+        const int row = place.row + i * place.row_step, col = place.col + 16 * j;
+        if constexpr (detail::is_turned<Shared>) engine_.store_turned(to.tile, row, col, tile.x[i][j]);
+        else me.store_block(to, row, col, [&](int e) { return tile.x[i][j][e]; });
       }
   }
 
-  // Writes f(element, Position) to global memory, by way of the scratch so that whole lines go out.
+  // Writes f(element, Position) to global memory.
   template <class ViewType, class Acc, class F> PK_DEVICE void write(const ViewType& to, const Acc& tile, F f) const {
     // One test for the whole tile keeps the usual case's code together, and so quick to fetch.
-    if (to.is_vectorised()) write_staged<true>(to, tile, f);
+    if constexpr (Atom::writes_directly || Acc::weave > 1)
+      to.is_vectorised() ? write_directly<true>(to, tile, f) : write_directly<false>(to, tile, f);
+    else if (to.is_vectorised()) write_staged<true>(to, tile, f);
     else write_staged<false>(to, tile, f);
   }
 
@@ -178,7 +198,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
     });
   }
 
-  // A barrier for a team that is a single wave or has its block (or pipeline) to itself.
+  // A barrier for shared memory, for a team that is a single wave or has its block (or pipeline) to itself.
   PK_DEVICE void sync() const {
     if constexpr (waves == 1) sync_wave();
     else Engine::sync(threads);
@@ -201,8 +221,8 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
   template <class Acc> PK_DEVICE Position position(int i, int j, int e) const {
     const Placement place = placement<Acc>();
-    return {place.row + i * place.row_step + atom().row(e), place.col + 16 * j + atom().col(e),
-            i * Atom::slots + Atom::slot(e)};
+    const int turn = j % Acc::weave, col = 16 * (j - turn) + Acc::weave * atom().col(e) + turn;
+    return {place.row + i * place.row_step + atom().row(e), place.col + col, i * Atom::slots + Atom::slot(e)};
   }
 
   template <bool Add, int Begin, int End, class Acc, class A, class B>
@@ -215,6 +235,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
     else static_assert(A::rows == Acc::row_blocks * 16 * WaveRows, "the shapes do not multiply");
     static_assert(0 <= Begin && Begin < End && End <= B::rows, "the part lies outside the inner dimension");
     static_assert((Begin | End) % Atom::depth<T> == 0, "the inner dimension is a multiple of 16, and of 32 for int8");
+    static_assert(!Acc::is_sums || !B::is_transposed, "Sums are for a right factor that is not transposed");
     engine_.template start<Add, Begin, End>(sum, a, b, placement<Acc>());
   }
 
@@ -242,7 +263,31 @@ template <int WaveRows, int WaveCols = 1> class Team {
     }
   }
 
-  // From block column First on, in the widest spans that the scratch holds.
+  // For an atom whose lanes each have one row of a block.
+  template <bool Vectorised, class ViewType, class Acc, class F>
+  PK_DEVICE void write_directly(const ViewType& to, const Acc& tile, F f) const {
+    using T = Plain<decltype(*to.at(0, 0))>;
+    constexpr int weave = Acc::weave, run = min(weave * Atom::run, vector_size<T>), in_group = weave * Atom::elements;
+    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i) {
+      const Team me = afresh();
+      const Position corner = me.template position<Acc>(i, 0, 0);
+      const auto mine = to.from(corner.row, corner.col);
+      T* const row = mine.at(0, 0);
+      PK_UNROLL for (int first = 0; first < Acc::col_blocks * Atom::elements; first += run) {
+        const int group = first / in_group * weave, within = first % in_group;
+        const int col = me.template position<Acc>(i, group + within % weave, within / weave).col - corner.col;
+        const auto values = Vector<T, run>::of([&](int n) {
+          const int j = group + (within + n) % weave, e = (within + n) / weave;
+          return f(tile.x[i][j][e], me.template position<Acc>(i, j, e));
+        });
+        if (Vectorised && mine.rows > 0 && col < mine.cols) store_vector(row + col, values);
+        PK_UNROLL for (int n = 0; n < run; ++n)
+          if (!Vectorised && mine.rows > 0 && col + n < mine.cols) row[col + n] = values[n];
+      }
+    }
+  }
+
+  // By way of the scratch, so that whole lines go out: from block column First on, in the widest spans that it holds.
   template <bool Vectorised, int First = 0, class ViewType, class Acc, class F>
   PK_DEVICE void write_staged(const ViewType& to, const Acc& tile, F f) const {
     using T = Plain<decltype(*to.at(0, 0))>;
@@ -292,6 +337,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
 // A team's types, for templates, where naming its members takes more words.
 template <class TeamType, class T, int Rows, int Cols> using TileOf = typename TeamType::template Tile<T, Rows, Cols>;
+template <class TeamType, class T, int Rows, int Cols> using SumsOf = typename TeamType::template Sums<T, Rows, Cols>;
 template <class TeamType, class T, int Rows, int Cols>
 using OperandOf = typename TeamType::template Operand<T, Rows, Cols>;
 template <class TeamType, int Rows> using PerRowOf = typename TeamType::template PerRow<Rows>;

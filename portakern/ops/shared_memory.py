@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from portakern.ops.sizes import round_up
+from portakern.ops.sizes import ceil_div, round_up
 from portakern.runtime.kernel import C_TYPES
 from portakern.runtime.targets import KIB, Target
 
@@ -25,8 +25,7 @@ class SharedType:
     bytes: int
 
     def ring(self, stages: int) -> SharedType:
-        """One with no stages still takes a place."""
-        return SharedType(f"pk::Ring<{self.source}, {stages}>", stages * self.bytes or 1)
+        return SharedType(f"pk::Ring<{self.source}, {stages}>", stages * self.bytes)
 
     def array(self, count: int) -> SharedType:
         return SharedType(f"{self.source}[{count}]", count * self.bytes)
@@ -35,8 +34,7 @@ class SharedType:
 NOTHING = SharedType("void", 0)
 
 
-def tile(dtype: torch.dtype, rows: int, cols: int, blockwise: bool = False) -> SharedType:
-    kind = "BlockwiseTile" if blockwise else "SharedTile"
+def tile(dtype: torch.dtype, rows: int, cols: int, kind: str = "SharedTile") -> SharedType:
     return SharedType(f"pk::{kind}<{C_TYPES[dtype]}, {rows}, {cols}>", rows * cols * dtype.itemsize)
 
 
@@ -51,7 +49,13 @@ def floats(count: int) -> SharedType:
 def total_bytes(parts: Iterable[SharedType], waves: int, target: Target) -> int:
     """Of those parts, in and beside a pipeline whose team has that many waves. The kernel asserts that it is enough."""
     own = sum(round_up(part.bytes, _ALIGNMENT_BYTES) for part in parts)
-    return own + waves * _WAVE_SCRATCH_BYTES + _BARRIER_BYTES * target.persistent_blocks
+    scratch = waves * _WAVE_SCRATCH_BYTES * target.stages_results
+    return own + scratch + _BARRIER_BYTES * target.persistent_blocks
+
+
+def leaves_room(size: int, waves: int, target: Target) -> bool:
+    """Whether enough such blocks fit at once for the waves that the target wants."""
+    return size * ceil_div(target.least_waves, waves) <= target.shared_pool
 
 
 def that_fit(tilings: Iterable[_Tiling], size: Callable[[_Tiling], int], target: Target) -> Iterator[_Tiling]:

@@ -37,6 +37,11 @@ class Target:
         return self.matrix == "wgmma"
 
     @property
+    def products_hide_arithmetic(self) -> bool:
+        """Whether a wave's products leave it time for an instruction on each of their sums."""
+        return self.asynchronous_products or (self.matrix == "mfma" and self.generation < 4)
+
+    @property
     def persistent_blocks(self) -> bool:
         """Whether a pipeline's block stays resident and takes job after job."""
         return self.copy == "tma"
@@ -45,6 +50,26 @@ class Target:
     def prefetches_in_registers(self) -> bool:
         """Whether a ring's next tile waits in registers, so that a second stage in shared memory gains little."""
         return self.copy not in ("tma", "cp_async")
+
+    @property
+    def lands_tiles_directly(self) -> bool:
+        """Whether a ring with two stages is instead filled by loads that go straight to shared memory."""
+        return self.copy == "lds_direct" and self.generation >= 4
+
+    @property
+    def stages_results(self) -> bool:
+        """Whether a team writes by way of a scratch in shared memory."""
+        return self.matrix != "mfma"
+
+    @property
+    def shared_pool(self) -> int:
+        """The bytes of shared memory that four SIMDs' blocks have between them, where the vendor is AMD."""
+        return self.shared_limit * 64 // self.wave_size
+
+    @property
+    def least_waves(self) -> int:
+        """That should share that pool: two on each SIMD, of which one multiplies while the other loads."""
+        return 8 if self.matrix in ("mfma", "wmma") else 0
 
     @property
     def bulky_operands(self) -> bool:

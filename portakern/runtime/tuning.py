@@ -50,7 +50,7 @@ def choose(kind: str, target: Target, case: str, ruled: _Tiles, others: Callable
 
 
 def described(tiles: Any) -> str:
-    return " ".join(f"{name}={value}" for name, value in vars(tiles).items())
+    return " ".join(f"{name}={value}" for name, value in vars(tiles).items() if value is not None)
 
 
 def read(file: Path) -> dict[str, str]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from portakern.ops.attention.problem import Problem
-from portakern.ops.shared_memory import first_that_fits, float_rows, that_fit, tile, total_bytes
+from portakern.ops.shared_memory import first_that_fits, float_rows, leaves_room, that_fit, tile, total_bytes
 from portakern.ops.sizes import ceil_div, power_of_two_from, round_up
 from portakern.runtime import tuning
 from portakern.runtime.targets import Target
@@ -45,7 +45,10 @@ class ForwardTiles:
             "value_ring": tile(problem.dtype, self.keys, self.value_size).ring(self.stages),
         }
         size = total_bytes(rings.values(), self.waves, target)
-        return {**rings, "waves": self.waves, "resident": self.resident, "shared_bytes": size}
+        is_lazy = problem.dtype.itemsize == 2 and not target.products_hide_arithmetic
+        return {
+            **rings, "waves": self.waves, "resident": self.resident, "shared_bytes": size, "rescales_lazily": is_lazy,
+        }  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -59,21 +62,23 @@ class BackwardTiles:
     query_stages: int = 1
     buffers: int = 1
     resident: int = 1
+    value_stages: int | None = None  # by default, as many as the keys have
 
     def config(self, problem: Problem, target: Target) -> dict[str, Any]:
+        keys = tile(problem.dtype, self.keys, self.head_size)
         parts = {
             "query_ring": tile(problem.dtype, self.queries, self.head_size).ring(self.query_stages),
-            "key_ring": tile(problem.dtype, self.keys, self.head_size).ring(self.key_stages),
+            "key_ring": keys.ring(self.key_stages),
+            "value_ring": keys.ring(self.key_stages if self.value_stages is None else self.value_stages),
             "statistics_ring": float_rows(problem.statistic_rows, self.queries).ring(self.query_stages),
-            "buffers": tile(problem.dtype, self.keys, self.queries, blockwise=True).array(self.buffers),
+            "buffers": tile(problem.dtype, self.keys, self.queries, "TurnedTile").array(self.buffers),
         }
-        size = total_bytes(
-            [*parts.values(), parts["query_ring"], parts["key_ring"]], self.waves, target
-        )  # dO's and V's
+        size = total_bytes([*parts.values(), parts["query_ring"]], self.waves, target)  # dO's too
         has_registers = target.asynchronous_products and self.waves % 4 == 0 and self.queries <= 64
+        has_registers |= self.value_stages == 0
         return {
             **parts, "slice": self.slice, "waves": self.waves, "resident": self.resident, "shared_bytes": size,
-            "weight": torch.float32 if has_registers else problem.dtype,
+            "weight": torch.float32 if has_registers else problem.dtype, "is_crowded": self.value_stages is None,
         }  # fmt: skip
 
 
@@ -98,11 +103,14 @@ def _chosen(
         return tiles.config(problem, target)["shared_bytes"]
 
     reasons = dict(tilings)
-    ruled = first_that_fits(reasons, size, target)
+    roomy = [
+        tiles for tiles in reasons if problem.dtype.itemsize == 2 and leaves_room(size(tiles), tiles.waves, target)
+    ]
+    ruled = first_that_fits([*roomy, *reasons], size, target)
     tuning.explain(
         lambda: (
             f"{kind}, {problem.dtype} D={problem.head_size} on {target.name}: {tuning.described(ruled)}. "
-            f"{reasons[ruled]}. {list(reasons).index(ruled)} better tilings exceed {target.shared_limit} bytes."
+            f"{reasons[ruled]}. {list(reasons).index(ruled)} better tilings take too much shared memory."
         )
     )
     if problem.has_costly_scores or problem.dtype.itemsize == 4:  # these need other registers than a tuned call did
@@ -140,7 +148,17 @@ def _forward_tilings(
             for n in (keys, 64):
                 yield tiles(queries=128, keys=n, waves=8, stages=2), "Two groups of waves take turns"
         yield from ((tiles(queries=64, keys=n, waves=4, stages=2), _FITS) for n in (64, 32, 16))
+    elif target.matrix == "wmma" and not is_float and (target.bulky_operands or not is_small):
+        waves = 8 if rows > FEW_ROWS else 4
+        most_keys = waves * (4 if target.bulky_operands and not is_small else 8)
+        for n in (most_keys, 16) if max(head, value) <= _USUAL_HEAD else ():
+            held = tiles(queries=_WAVE_ROWS * waves, keys=n if is_plain else 16, waves=waves, query_stages=0)
+            yield held, "A lane has registers for one block of rows, and the queries stay there"
     elif not (target.bulky_operands or is_float):
+        if target.prefetches_in_registers:
+            yield from _with_held_queries(
+                target, tiles, rows > FEW_ROWS and max(head, value) <= _USUAL_HEAD and is_plain
+            )
         if rows > FEW_ROWS and value <= _USUAL_HEAD and is_plain:
             sums_in_lane = value * 2 * _WAVE_ROWS // target.wave_size
             for n in (32,) if target.prefetches_in_registers and sums_in_lane > 64 else (64, 32):
@@ -152,6 +170,18 @@ def _forward_tilings(
     yield from ((tiles(queries=_WAVE_ROWS * waves, keys=16, waves=waves), _FITS) for waves in (4, 2, 1))
     if is_float and not target.persistent_blocks:
         yield tiles(queries=64, keys=16, waves=4, query_stages=0), "Queries are read where they lie, to leave room"
+
+
+def _with_held_queries(
+    target: Target, tiles: Callable[..., ForwardTiles], is_tall: bool
+) -> Iterator[tuple[ForwardTiles, str]]:
+    for keys in (64, 32, 16):
+        held = tiles(queries=128 if is_tall else 64, keys=keys, waves=4, query_stages=0)
+        if held.head_size <= _WIDE_HEAD:
+            yield (
+                replace(held, stages=1 + target.lands_tiles_directly),
+                "Queries in registers leave room for a second block",
+            )
 
 
 def _backward_tilings(target: Target, problem: Problem) -> Iterator[tuple[BackwardTiles, str]]:
@@ -169,6 +199,12 @@ def _backward_tilings(target: Target, problem: Problem) -> Iterator[tuple[Backwa
         yield tiles(slice=columns, queries=64, keys=64, waves=4, query_stages=2, buffers=2), _FITS
     if not (target.bulky_operands or is_float):
         stages = 1 if target.prefetches_in_registers else 2
+        if target.wave_size == 64 and is_plain:
+            for queries in (64, 32):
+                yield (
+                    tiles(queries=queries, keys=128, waves=8, value_stages=0),
+                    "Values in registers leave room for 8 waves",
+                )
         lanes_to_spare = target.wave_size == 64 or not target.prefetches_in_registers or width == _SMALL_HEAD
         if lanes_to_spare and is_plain:
             if stages > 1 and head == _USUAL_HEAD:

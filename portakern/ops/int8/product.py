@@ -98,7 +98,7 @@ class Tiles:
         """What one step loads, by its name in the kernel's config. The left tile comes once for each plane."""
         parts = {}
         for side, lines, block in (("left", self.rows, form.a_block), ("right", self.cols, form.b_block)):
-            parts[side] = tile(torch.int8, lines, self.depth, blockwise=form.block == 32)
+            parts[side] = tile(torch.int8, lines, self.depth, "BlockwiseTile" if form.block == 32 else "SharedTile")
             if block:
                 parts[f"{side}_scale"] = float_rows(ceil_div(self.depth, block), lines)
         return parts
@@ -197,6 +197,9 @@ def _shapes(target: Target, rows: int, form: Form) -> Iterator[Tiles]:
                 yield _wide_tiles(height, cols, form)
         return
     roomy = form.accumulators == 1 and not target.bulky_operands
+    if roomy and target.wave_size == 64 and rows > 64:  # two waves on each SIMD, from one block
+        yield from (Tiles(256, 256, 128, 2, 4), Tiles(256, 128, 128, 4, 2), Tiles(128, 128, 128, 2, 4))
+        return
     height = 32 if rows <= 32 else 128 if form.accumulators == 1 else 64
     usual_depth = 128 if target.wave_size == 64 or height == 32 else 64
     depth = form.block if form.block and target.bulky_operands else max(form.block, usual_depth)
@@ -216,6 +219,8 @@ def _deepest(shapes: Iterable[Tiles], target: Target, form: Form) -> Iterator[Ti
     """Each with as many stages as fit, if any do."""
     for shape in shapes:
         most = 1 if target.prefetches_in_registers else _USUAL_STAGES
+        if target.lands_tiles_directly and form.block != 32:
+            most = 2
         if target.persistent_blocks:
             most = min(max(_RING_BYTES // shape.stage_bytes(form), _USUAL_STAGES), _MOST_STAGES)
         staged = (replace(shape, stages=stages) for stages in range(most, 0, -1))
