@@ -22,7 +22,7 @@ template <class C> struct CacheAppend {
       pk::Tensor<const Length, 1> lengths;      // [B]: where each sequence's first new token goes
       pk::Tensor<const Page, 2> pages;          // [B, most pages]; without it, sequence b has page b alone
       pk::Tensor<const Angle, 2> cos, sin;      // [P, R / 2]; optional
-      pk::Tensor<Length, 1> ends;               // [B]: the new lengths, or one past the capacity if a token had no room
+      pk::Tensor<Length, 1> ends;               // [B], optional: the new lengths, or past the capacity if one is
     )
     static constexpr bool pk_starts_early = true;
   };
@@ -36,7 +36,7 @@ template <class C> struct CacheAppend {
     const bool is_paged = args.pages.size[0] != 0;
     const pk::int64 page_size = args.k_cache.size[1], capacity = page_size * (is_paged ? args.pages.size[1] : 1);
     const pk::int64 length = *args.lengths.at(batch);
-    if (token == 0 && pk::thread_index() == 0)
+    if (token == 0 && pk::thread_index() == 0 && args.ends.size[0] != 0)
       *args.ends.at(batch) = length >= 0 && length <= capacity - tokens ? length + tokens : capacity + 1;
     if (tokens == 0 || length < -token || length >= capacity - token) return;
     const pk::int64 position = length + token, row = position % page_size;

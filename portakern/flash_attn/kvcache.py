@@ -104,7 +104,8 @@ def flash_attn_with_kvcache(
         if k is not None:
             pages = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
             rotary = (rotary_cos, rotary_sin, rotary_interleaved)
-            ends = cache_append(k_cache, v_cache, k, v, cache_seqlens, pages, *rotary)
+            ends = cache_seqlens.new_empty(cache_seqlens.shape)
+            cache_append(k_cache, v_cache, k, v, cache_seqlens, pages, *rotary, ends)
             cache = _Cache(k_cache, v_cache, ends, cache.rows, cache.starts, cache.table)
         with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):  # which would copy the whole cache
             out, lse = _attend(q, cache, {**options, "return_lse": True})

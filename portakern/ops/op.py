@@ -104,8 +104,9 @@ class Op:
             check, check_values, switches, ranged and ranged[1],
         )  # fmt: skip
 
-        _library.impl(name, recording.of_op(name, _without_nones(self._run)), "CompositeExplicitAutograd")
-        torch.library.register_fake(self._op, recording.of_op(name, _without_nones(self._checked_fake)), lib=_library)
+        real, checked = (recording.of_op(name, _for_torch(f, len(types))) for f in (self._run, self._checked_fake))
+        _library.impl(name, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(self._op, checked, lib=_library)
         if "!" not in schema:  # torch has no gradient for an op that writes to its inputs
             torch.library.register_autograd(self._op, self._backward, setup_context=self._setup, lib=_library)
 
@@ -182,10 +183,12 @@ def _source(types: Mapping[str, str], has_switches: bool, ranged: Sequence[str])
     )
 
 
-def _without_nones(function: Callable[..., Any]) -> Callable[..., Any]:
+def _for_torch(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """torch leaves out last arguments that have their default, which is None, and takes no None among results."""
+
     def call(*arguments: Any) -> Any:
-        results = function(*arguments)
-        if isinstance(results, torch.Tensor):
+        results = function(*arguments, *[None] * (count - len(arguments)))
+        if results is None or isinstance(results, torch.Tensor):
             return results
         return tuple(arguments[0].new_empty(0, dtype=torch.float32) if x is None else x for x in results)
 

@@ -56,7 +56,7 @@ def appending_by_wrong_indices(trial: Trial, index: torch.dtype = torch.int32) -
     for cache in expected:
         cache[1, 0], cache[2, 15], cache[0, 15] = new[5, 1], new[6, 0], new[7, 0]
     expected[0][2, 15, :, :4] = torch.nan
-    ends = cache_append(k_cache, v_cache, new, new, lengths, pages, cos, sin, True)
+    cache_append(k_cache, v_cache, new, new, lengths, pages, cos, sin, True, ends := torch.empty_like(lengths))
     require_equal(ends, trial.tensor([33, 33, 2, 2, 2, 33, 33, 17], index))
     require_equal(k_cache, expected[0])
     require_equal(v_cache, expected[1])

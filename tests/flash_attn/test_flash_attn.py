@@ -283,7 +283,9 @@ def test_the_append_is_a_torch_op(trial):
     given = cache_problem(trial, "paged")
     given.update({name: given[name].nan_to_num() for name in ("k_cache", "v_cache")})
     names = ("k_cache", "v_cache", "k", "v", "cache_seqlens", "block_table", "rotary_cos", "rotary_sin")
-    torch.library.opcheck(torch.ops.portakern.cache_append.default, (*(given[name].clone() for name in names), True))
+    for ends in ((), (torch.zeros_like(given["cache_seqlens"]),)):
+        arguments = (*(given[name].clone() for name in names), True, *ends)
+        torch.library.opcheck(torch.ops.portakern.cache_append.default, arguments)
     version = given["k_cache"]._version
     fa.flash_attn_with_kvcache(**given)
     assert given["k_cache"]._version > version

@@ -1,6 +1,7 @@
 """Every op as a torch op: registered, compiled, exported, and under each of torch's modes."""
 
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -148,6 +149,13 @@ def test_an_export_is_saved_and_serves_any_length(name, strict, device):
     torch.export.save(torch.export.export(Model(call), tuple(inputs), dynamic_shapes=(shapes,), strict=strict), file)
     file.seek(0)
     assert_same(seeded(torch.export.load(file).module(), longer), seeded(call, longer))
+
+
+def test_an_export_saved_by_a_release_finds_its_ops():
+    for line in Path(__file__).with_name("released_schemas.txt").read_text().splitlines():
+        released = torch._C.parse_schema(line)
+        today = getattr(torch.ops.portakern, released.name.partition("::")[2]).default._schema
+        assert today.is_backward_compatible_with(released), line
 
 
 def test_an_export_still_refuses_a_size_past_the_limit():

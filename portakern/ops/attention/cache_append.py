@@ -21,8 +21,9 @@ def cache_append(
     cos: torch.Tensor | None = None,
     sin: torch.Tensor | None = None,
     interleaved: bool = False,
-) -> torch.Tensor:
-    """Token t of sequence b goes to position lengths[b] + t. Returns the new lengths.
+    ends: torch.Tensor | None = None,
+) -> None:
+    """Token t of sequence b goes to position lengths[b] + t.
 
     A token that has no room is not written. Its sequence's length is then past the capacity, so attention gives NaN.
 
@@ -32,11 +33,12 @@ def cache_append(
         lengths: [B].
         pages: [B, max_pages].
         cos, sin: [P, R / 2]; keys are rotated by their positions, as in `pk.rope`.
+        ends: as `lengths`; gets the new lengths.
     """
-    return _op.call(k_cache, v_cache, k, v, lengths, pages, cos, sin, bool(interleaved))
+    _op.call(k_cache, v_cache, k, v, lengths, pages, cos, sin, bool(interleaved), ends)
 
 
-def _check(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any, _: bool) -> None:
+def _check(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any, *_: Any) -> None:
     """The index tensors and the rotary tables were checked under their callers' names."""
     for name, cache, new in (("k", k_cache, k), ("v", v_cache, v)):
         checks.tensor(name, new, (cache.dtype,))
@@ -53,23 +55,21 @@ def _check(k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any,
 
 def append(
     plan: Plan, k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any,
-    interleaved: bool,
-) -> torch.Tensor:  # fmt: skip
+    interleaved: bool, ends: Any,
+) -> None:  # fmt: skip
     kernel = templates.kernel(
         "attention/cache_append", element=k.dtype, angle=k.dtype if cos is None else cos.dtype, length=lengths.dtype,
         page=torch.int32 if pages is None else pages.dtype, interleaved=interleaved or cos is None,
     )  # fmt: skip
-    ends = plan.empty(lengths.shape, lengths.dtype)
     plan.call(lambda *caches: torch.autograd.graph.increment_version(caches), k_cache, v_cache)
     plan.launch(
         kernel, k_cache=k_cache, v_cache=v_cache, k=k, v=v, lengths=lengths, pages=pages, cos=cos, sin=sin, ends=ends,
         grid=k.shape[0] * max(k.shape[1], 1),
     )  # fmt: skip
-    return ends
 
 
 def _check_values(
-    k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any, _: bool
+    k_cache: Any, v_cache: Any, k: Any, v: Any, lengths: Any, pages: Any, cos: Any, sin: Any, *_: Any
 ) -> None:
     """Raises where the kernel would drop a token or write NaN."""
     tokens, page_size = k.shape[1], k_cache.shape[1]
@@ -83,9 +83,9 @@ def _check_values(
 
 _op = Op(
     "cache_append(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor lengths, Tensor? pages, "
-    "Tensor? cos, Tensor? sin, bool interleaved) -> Tensor",
+    "Tensor? cos, Tensor? sin, bool interleaved, Tensor(c!)? ends=None) -> ()",
     append,
-    lambda *arguments: arguments[4].new_empty(arguments[4].shape),
+    lambda *arguments: None,
     check=_check,
     check_values=_check_values,
 )

@@ -30,7 +30,8 @@ def _paged_step(plan: Plan) -> None:
     q, new, pages = (plan.empty(shape, BF16) for shape in ((1, 1, 8, 128), (1, 1, 2, 128), (256, 16, 2, 128)))
     table, angles = plan.empty((1, 256), torch.int32), plan.empty((4096, 64), torch.float32)
     q = rope.rotated(plan, q, angles, angles, None, interleaved=False, back=False)
-    lengths = cache_append.append(plan, pages, pages, new, new, table[:, 0], table, angles, angles, interleaved=False)
+    lengths = plan.empty((1,), torch.int32)
+    cache_append.append(plan, pages, pages, new, new, table[:, 0], table, angles, angles, False, lengths)
     forward.attend(plan, q, pages, pages, Extras(kv_lens=lengths, block_table=table), _CAUSAL)
 
 
