@@ -61,7 +61,8 @@ struct Atom : detail::KnownLayoutAtom<detail::AmdLayout> {
   // CDNA 4 multiplies two operands' depth at once, and transposes as it reads.
   static constexpr bool multiplies_deeply = wave_size == 64 && PK_GENERATION >= 4;
   // Elsewhere, a lane reads neighbouring columns in one access, and gives each to a different block.
-  template <class T> static constexpr int most_weave = sizeof(T) == 2 && !multiplies_deeply ? 4 : 1;
+  // RDNA 3's operands are twice as large, and four would not fit in its registers.
+  template <class T> static constexpr int most_weave = sizeof(T) != 2 || multiplies_deeply ? 1 : duplicates ? 2 : 4;
 
   template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
 #if PK_WAVE_SIZE == 64 && PK_GENERATION >= 4

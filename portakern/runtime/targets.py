@@ -9,6 +9,7 @@ Matrix = Literal["wgmma", "mma", "mfma", "wmma", "alias", "plain"]
 Copy = Literal["tma", "cp_async", "lds_direct", "plain"]
 
 KIB = 1024
+_PORTABLE_CLUSTER = 8  # blocks; the most that CUDA promises on any GPU that has clusters
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Target:
     multiplies_bfloat16: bool = True  # if the matrix unit does not, bf16 and fp32 products are plain arithmetic
     chiplets: int = 1  # that take blocks in turn, each with its own cache. A wrong count costs only speed
     cluster_limit: int = 1  # the most blocks in a pk::Cluster
+    has_idle_copy_engine: bool = False  # and clusters, which only the mma_tma lowering uses
 
     @property
     def matrix_types(self) -> tuple[str, ...]:
@@ -94,6 +96,8 @@ class Target:
         matrix, copy, clusters = self.matrix, self.copy, self.cluster_limit
         if matrix == "wgmma" and (lowering != "auto" or not async_copy):
             matrix = "mma"
+        if lowering == "mma_tma" and self.has_idle_copy_engine:
+            copy, clusters = "tma", _PORTABLE_CLUSTER
         if copy == "tma" and (lowering in ("mma", "alias") or not async_copy):
             copy, clusters = "cp_async", 1
         if lowering == "alias" and matrix != "plain":
@@ -112,10 +116,13 @@ TARGETS = {
         Target("sm_75", "nvidia", 32, "alias", "plain", 64 * KIB, multiplies_bfloat16=False),
         Target("sm_80", "nvidia", 32, "mma", "cp_async", 163 * KIB),
         Target("sm_86", "nvidia", 32, "mma", "cp_async", 99 * KIB),
+        Target("sm_87", "nvidia", 32, "mma", "cp_async", 163 * KIB),
         Target("sm_89", "nvidia", 32, "mma", "cp_async", 99 * KIB),
-        Target("sm_90a", "nvidia", 32, "wgmma", "tma", 227 * KIB, cluster_limit=8),
-        Target("sm_100", "nvidia", 32, "mma", "cp_async", 227 * KIB),
-        Target("sm_120", "nvidia", 32, "mma", "cp_async", 99 * KIB),
+        Target("sm_90a", "nvidia", 32, "wgmma", "tma", 227 * KIB, cluster_limit=_PORTABLE_CLUSTER),
+        Target("sm_100", "nvidia", 32, "mma", "cp_async", 227 * KIB, has_idle_copy_engine=True),
+        Target("sm_103", "nvidia", 32, "mma", "cp_async", 227 * KIB, has_idle_copy_engine=True),
+        Target("sm_120", "nvidia", 32, "mma", "cp_async", 99 * KIB, has_idle_copy_engine=True),
+        Target("sm_121", "nvidia", 32, "mma", "cp_async", 99 * KIB, has_idle_copy_engine=True),
         Target("gfx90a", "amd", 64, "mfma", "plain", 64 * KIB, generation=2),
         Target("gfx942", "amd", 64, "mfma", "lds_direct", 64 * KIB, generation=3, chiplets=8),
         Target("gfx950", "amd", 64, "mfma", "lds_direct", 160 * KIB, generation=4, chiplets=8),
@@ -123,6 +130,7 @@ TARGETS = {
         Target("gfx1100", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
         Target("gfx1101", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
         Target("gfx1102", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
+        Target("gfx1103", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
         Target("gfx1150", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
         Target("gfx1151", "amd", 32, "wmma", "plain", 64 * KIB, generation=3),
         Target("gfx1200", "amd", 32, "wmma", "plain", 64 * KIB, generation=4),
