@@ -144,9 +144,7 @@ PK_DEVICE void prefetch([[maybe_unused]] const void* address) {
 namespace detail {
 
 #if !defined(PK_LOADS_ZEROS)
-struct Zeros {
-  alignas(16) static constexpr uint32 address[4] = {};
-};
+struct alignas(16) Zeros { uint32 address[4] = {}; };
 #endif
 
 // From global memory.
