@@ -46,8 +46,13 @@ class Mbarrier {
 // Copies the box at `at` (innermost dimension first) and counts its bytes off `landed`.
 template <int Rank> PK_DEVICE void tma_load(void* to, const void* map, const int (&at)[Rank], Mbarrier& landed) {
   static_assert(Rank >= 2 && Rank <= 5, "a Source has two to five dimensions");
+#if __CUDA_ARCH__ >= 1200  // there a copy that might go to another block is a system call
+#define PK_TMA_TO ".shared::cta"
+#else
+#define PK_TMA_TO ".shared::cluster"
+#endif
 #define PK_TMA(rank, coordinates, ...)                                                                       \
-  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {" \
+  asm volatile("cp.async.bulk.tensor." rank PK_TMA_TO ".global.mbarrier::complete_tx::bytes [%0], [%1, {"     \
                coordinates "}], [%2];" ::"r"(shared_address(to)), "l"(map), "r"(shared_address(&landed)),     \
                "r"(at[0]), __VA_ARGS__ : "memory")
   if constexpr (Rank == 2) PK_TMA("2d", "%3, %4", "r"(at[1]));
@@ -55,6 +60,7 @@ template <int Rank> PK_DEVICE void tma_load(void* to, const void* map, const int
   else if constexpr (Rank == 4) PK_TMA("4d", "%3, %4, %5, %6", "r"(at[1]), "r"(at[2]), "r"(at[3]));
   else PK_TMA("5d", "%3, %4, %5, %6, %7", "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 #undef PK_TMA
+#undef PK_TMA_TO
 }
 
 }  // namespace pk::isa

@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +56,7 @@ def pack(kernel: str, manifest: Manifest, arguments: Sequence[Any]) -> Packed:
     for position, (parameter, value) in enumerate(zip(manifest.parameters, arguments, strict=True)):
         try:
             if parameter.kind == Kind.SCALAR:
-                write_scalar(packed.data, parameter, value)
+                _write_scalar(packed.data, parameter, value)
             elif parameter.kind == Kind.JOBS:
                 packed.data[parameter.offset + 8 : parameter.offset + 12] = _scalar(torch.int32, value)
                 packed.counter_word, packed.jobs = parameter.offset // 8, int(value)
@@ -77,15 +77,29 @@ def is_source(tensor: torch.Tensor) -> bool:
     return 0 in shape or (whole and distinct and tensor.data_ptr() % VECTOR_BYTES == 0)
 
 
-def write_scalar(data: Any, parameter: Parameter, value: Any) -> None:
+def _write_scalar(data: Any, parameter: Parameter, value: Any) -> None:
     data[parameter.offset : parameter.offset + parameter.size] = _scalar(parameter.dtype, value)
 
 
-def write_layout(data: Any, parameter: Parameter, itemsize: int, shape: Sequence[int], steps: Sequence[int]) -> Extent:
+def _write_layout(data: Any, parameter: Parameter, itemsize: int, shape: Sequence[int], steps: Sequence[int]) -> Extent:
     at, strides = parameter.offset + _ADDRESS_AT[parameter.kind], _strides(shape, steps)
     if parameter.kind is not Kind.POINTER:
         _layout_struct(parameter.rank).pack_into(data, at + 8, *shape, *strides)
     return Extent(at // 8, itemsize, shape, strides, parameter.writable)
+
+
+def writer(data: Any, parameter: Parameter) -> Callable[..., None]:
+    """What writes an int parameter, or a tensor's sizes and then its strides, quickly and with no checks."""
+    if parameter.kind is Kind.SCALAR:
+        return functools.partial(struct.pack_into, {4: "<i", 8: "<q"}[parameter.size], data, parameter.offset)
+    at = parameter.offset + _ADDRESS_AT[parameter.kind] + 8
+    return functools.partial(_layout_struct(parameter.rank).pack_into, data, at)
+
+
+def laid_out(extent: Extent, layout: Sequence[int]) -> Extent:
+    """With other sizes and strides."""
+    shape = layout[: len(extent.shape)]
+    return Extent(extent.word, extent.element_bytes, shape, _strides(shape, layout[len(shape) :]), extent.writable)
 
 
 @functools.cache
@@ -130,7 +144,7 @@ def _pack_tensor(packed: Packed, parameter: Parameter, tensor: Any) -> None:
             "is a pk::Source, so its rows must be whole, aligned 16-byte vectors and its sizes under 2**31, "
             f"got shape {tuple(shape)} with strides {tensor.stride()}"
         )
-    extent = write_layout(packed.data, parameter, tensor.itemsize, shape, tensor.stride())
+    extent = _write_layout(packed.data, parameter, tensor.itemsize, shape, tensor.stride())
     packed.extents.append(extent)
     packed.given.append(parameter.name)
     if parameter.kind == Kind.MAPPED_SOURCE and 0 not in shape:

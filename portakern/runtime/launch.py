@@ -78,7 +78,14 @@ class Frame:
         }
         by_name = {parameter.name: parameter for parameter in manifest.parameters} if varying else {}
         places = {name: place for place, name in enumerate(packed.given)}
-        self._varying = [(by_name[name], places.get(name)) for name in varying]
+        # Only the emulators and tensor maps read extents.
+        described = self.maps if isinstance(device, Gpu) else places.values()
+        self._described = [(n, places[name]) for n, name in enumerate(varying) if places.get(name) in described]
+        self._writers = [
+            (n, arguments.writer(self._bytes, by_name[name]))
+            for n, name in enumerate(varying)
+            if name in places or by_name[name].kind is Kind.SCALAR
+        ]
         self.varying: Any = None
 
         self.start = function.launcher(geometry, self._extents) if all(geometry.grid) else _do_nothing
@@ -86,15 +93,13 @@ class Frame:
             self.start = _counting_jobs(self.start, self.words, packed.counter_word, function, device)
 
     def vary(self, values: Sequence[Any]) -> None:
-        """Takes a number, or the shape and strides of a tensor that is not empty, for each parameter that varies."""
-        for (parameter, place), value in zip(self._varying, values, strict=True):
-            if place is not None:
-                itemsize = self._extents[place].element_bytes
-                self._extents[place] = extent = arguments.write_layout(self._bytes, parameter, itemsize, *value)
-                if tensor_map := self.maps.get(place):
-                    tensor_map.extent, tensor_map.move, self.words[extent.word] = extent, None, 0
-            elif parameter.kind is Kind.SCALAR:
-                arguments.write_scalar(self._bytes, parameter, value)
+        """Takes a tuple for each parameter that varies: an int alone, or a tensor's sizes, none 0, and then strides."""
+        for n, write in self._writers:
+            write(*values[n])
+        for n, place in self._described:
+            self._extents[place] = extent = arguments.laid_out(self._extents[place], values[n])
+            if tensor_map := self.maps.get(place):
+                tensor_map.extent, tensor_map.move, self.words[extent.word] = extent, None, 0
         self.varying = values
 
 

@@ -144,8 +144,8 @@ def _lengths(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, *othe
     """The values of _VARYING, with k and v as `by_head` would view them."""
     B, keys, heads, D = k.shape
     (k0, k1, k2, _), (v0, v1, v2, _) = k.stride(), v.stride()
-    of_mask = None if mask is None else (shape := (B, q.shape[2], 1, keys), mask.expand(shape).stride())
-    return keys, ((B, heads, keys, D), (k0, k2, k1, 1)), ((B, heads, keys, v.shape[3]), (v0, v2, v1, 1)), of_mask
+    of_mask = None if mask is None else (shape := (B, q.shape[2], 1, keys)) + mask.expand(shape).stride()
+    return (keys,), (B, heads, keys, D, k0, k2, k1, 1), (B, heads, keys, v.shape[3], v0, v2, v1, 1), of_mask
 
 
 def _by_part(values: Any, splits: int) -> torch.Tensor:

@@ -82,7 +82,7 @@ class BackwardTiles:
         }  # fmt: skip
 
 
-_Tiles = TypeVar("_Tiles", ForwardTiles, BackwardTiles)
+_Tiles = TypeVar("_Tiles", bound=ForwardTiles | BackwardTiles)
 
 
 def forward_tiles(target: Target, problem: Problem, rows: int, multiprocessors: int) -> ForwardTiles:
@@ -155,10 +155,17 @@ def _forward_tilings(
             held = tiles(queries=_WAVE_ROWS * waves, keys=n if is_plain else 16, waves=waves, query_stages=0)
             yield held, "A lane has registers for one block of rows, and the queries stay there"
     elif not (target.bulky_operands or is_float):
-        if target.prefetches_in_registers:
-            yield from _with_held_queries(
-                target, tiles, rows > FEW_ROWS and max(head, value) <= _USUAL_HEAD and is_plain
-            )
+        is_tall = rows > FEW_ROWS and max(head, value) <= _USUAL_HEAD and is_plain
+        if target.least_waves:
+            yield from _with_held_queries(target, tiles, is_tall)
+        elif is_tall and target.persistent_blocks:
+            deep = tiles(queries=128, keys=128, waves=8, stages=2, query_stages=2)
+            yield deep, "Beside the producer, a wave has registers for one block of rows"
+            yield tiles(queries=64, keys=64, waves=4, stages=2, resident=2), _FITS
+        elif is_tall and is_small and not target.prefetches_in_registers:
+            deep = tiles(queries=128, keys=128, waves=4)
+            if 2 * deep.config(problem, target)["shared_bytes"] <= target.shared_limit:
+                yield deep, "Small heads leave registers for more keys, and a second block still fits"
         if rows > FEW_ROWS and value <= _USUAL_HEAD and is_plain:
             sums_in_lane = value * 2 * _WAVE_ROWS // target.wave_size
             for n in (32,) if target.prefetches_in_registers and sums_in_lane > 64 else (64, 32):
@@ -207,8 +214,8 @@ def _backward_tilings(target: Target, problem: Problem) -> Iterator[tuple[Backwa
                 )
         lanes_to_spare = target.wave_size == 64 or not target.prefetches_in_registers or width == _SMALL_HEAD
         if lanes_to_spare and is_plain:
-            if stages > 1 and head == _USUAL_HEAD:
-                wide = tiles(queries=32, keys=128, waves=8, query_stages=stages)
+            for queries in (64, 32) if target.copy == "cp_async" and head == _USUAL_HEAD else ():
+                wide = tiles(queries=queries, keys=128, waves=8, query_stages=stages)
                 yield wide, "Twice the keys halve the atomic additions, and each wave's share of dQ"
             yield from ((tiles(queries=32, keys=64, waves=4, query_stages=n), _FITS) for n in (stages, 1))
     yield from ((tiles(queries=16, keys=_WAVE_ROWS * waves, waves=waves), _FITS) for waves in (4, 2, 1))

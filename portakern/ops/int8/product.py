@@ -200,6 +200,11 @@ def _shapes(target: Target, rows: int, form: Form) -> Iterator[Tiles]:
     if roomy and target.wave_size == 64 and rows > 64:  # two waves on each SIMD, from one block
         yield from (Tiles(256, 256, 128, 2, 4), Tiles(256, 128, 128, 4, 2), Tiles(128, 128, 128, 2, 4))
         return
+    if roomy and target.persistent_blocks and not target.asynchronous_products and rows > 64:
+        square = Tiles(128, 128, 128, 2, 4, stages=2)  # a block has the multiprocessor to itself
+        if square.config(form, target)["shared_bytes"] <= target.shared_limit:
+            yield square
+            return
     height = 32 if rows <= 32 else 128 if form.accumulators == 1 else 64
     usual_depth = 128 if target.wave_size == 64 or height == 32 else 64
     depth = form.block if form.block and target.bulky_operands else max(form.block, usual_depth)
