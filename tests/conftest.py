@@ -1,6 +1,9 @@
 import os
 from pathlib import Path
 
+# torch's idle threads would spin on cores that kernels and other tests need, which can double the time of a run.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

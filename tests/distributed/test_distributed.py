@@ -22,6 +22,7 @@ from portakern.suite.accuracy import error_share
 HALF = torch.float16
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
 @pytest.mark.parametrize(("checks", "count"), [("dtensors", 2), ("context_parallel", 2), ("four_processes", 4)])
 def test_in_processes(device, tmp_path, checks, count):

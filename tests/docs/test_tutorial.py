@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from configs import FIRST_TARGETS, slow_but_for
 from toolchains import require_inspection
 from tutorial import CHECKS, FUSED, PAGE, PORTED, TILED, TORCH_OP, run
 
@@ -38,7 +39,7 @@ def test_a_missing_wait_shows_on_the_emulated_hopper():
         run(FUSED, TILED.replace("team.wait(sum);", "").replace("torch.testing", "# "), CHECKS)
 
 
-@pytest.mark.parametrize("name", ["sm_80", "sm_90a", "gfx942", "gfx950", "gfx1100"])
+@pytest.mark.parametrize("name", slow_but_for(FIRST_TARGETS, ["sm_80", "sm_90a", "gfx942", "gfx950", "gfx1100"]))
 def test_compiled_to_matrix_instructions(name):
     target, names = require_inspection(name), run(FUSED, TILED, PORTED)
     assert inspection.inspect_kernel(names["linear_gelu"], target, "best").problems == []

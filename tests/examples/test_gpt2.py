@@ -19,6 +19,8 @@ from portakern.suite.case import Trial
 
 LAYERS = [0, 5, 11]
 
+pytestmark = pytest.mark.slow  # it downloads the model
+
 
 @functools.cache
 def example():

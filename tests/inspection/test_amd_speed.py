@@ -6,6 +6,7 @@ from collections import Counter
 import networkx  # comes with torch
 import pytest
 import torch
+from configs import FIRST_TARGETS, slow_but_for
 from toolchains import require_inspection
 
 import portakern as pk
@@ -105,7 +106,7 @@ def count_of(loop, pattern):
 @pytest.mark.parametrize(
     ("op", "label"), [("attention", "bf16 D=128"), ("attention", "backward bf16 D=128"), ("int8", "scaled bf16")]
 )
-@pytest.mark.parametrize("name", ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("name", slow_but_for(FIRST_TARGETS, ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]))
 def test_main_loop(name, op, label):
     target = require_inspection(name)
     loop = main_loop(ops.FAMILIES[op].examples[label].kernel_for(target).build(target).image)

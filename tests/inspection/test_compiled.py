@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from configs import FIRST_TARGETS, slow_but_for
 from toolchains import require, require_inspection, require_rocwmma
 from typer.testing import CliRunner
 
@@ -58,7 +59,7 @@ def cli(*args):
 
 
 @pytest.mark.parametrize("op", ops.FAMILIES)
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", slow_but_for(FIRST_TARGETS, FAMILIES))
 def test_default_kernels(name, op):
     report = inspection.inspect_op(op, require_inspection(name))
     assert report.problems == []
@@ -111,6 +112,7 @@ def test_turing_has_bfloat16_fragments_without_the_instruction():
     assert (report.problems, report.matrix_instructions) == ([], {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ops.FAMILIES)
 @pytest.mark.parametrize("name", ["gfx90a", "gfx942", "gfx1100"])
 def test_rocwmma_alias(name, op):

@@ -49,6 +49,7 @@ def holdings(device):
     return held
 
 
+@pytest.mark.slow
 def test_changing_lengths(device, monkeypatch, request):
     count, longest = request.config.getoption("calls"), 4096 if device.type == "cuda" else 70
     calls, draw = [*CALLS.values(), SCORES], random.Random(0)

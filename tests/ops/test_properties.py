@@ -213,6 +213,7 @@ def test_a_rotated_layer_whose_input_is_the_same_along_each_row(device):
     RandomTrial(device, 40, 1617).run(int8_linear)
 
 
+@pytest.mark.slow
 def test_random_case(form, number, device):
     trial, draw = RandomTrial(device, form, number), random.Random(f"{form} target")
     on_host = {"emulate": draw.choice(EMULATED), "shuffle_lanes": draw.randint(0, 1)}

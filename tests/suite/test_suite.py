@@ -1,7 +1,7 @@
 """The numerics suite, on every emulated target and on the GPU under each lowering."""
 
 import pytest
-from configs import EMULATED, GPU_CONFIGS
+from configs import EMULATED, FIRST_TARGETS, GPU_CONFIGS, slow_but_for
 
 import portakern as pk
 from portakern import suite
@@ -16,14 +16,14 @@ def require_pass(outcome):
 
 
 @pytest.mark.parametrize("case", QUICK, ids=lambda case: case.id)
-@pytest.mark.parametrize("target", EMULATED)
+@pytest.mark.parametrize("target", slow_but_for(FIRST_TARGETS, EMULATED))
 def test_emulated(target, case):
     with pk.config(emulate=target):
         require_pass(suite.run(case, "cpu"))
 
 
 @pytest.mark.parametrize("case", suite.CASES, ids=lambda case: f"{case.scale.name.lower()}-{case.id}")
-@pytest.mark.parametrize("name", GPU_CONFIGS)
+@pytest.mark.parametrize("name", slow_but_for(["auto"], GPU_CONFIGS))
 def test_hardware(gpu, name, case):
     with pk.config(**GPU_CONFIGS[name]):
         require_pass(suite.run(case, gpu))

@@ -110,6 +110,7 @@ def copies(tmp_path, monkeypatch):
     forget_kernels()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_fault_turns_the_suite_red(fault, copies):
     target, prefix, file, right, wrong = FAULTS[fault]

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from configs import slow_but_for
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -135,7 +136,7 @@ def require_eagers_generation(model, batch, **options):
     require_close(logits, expected_logits)
 
 
-@pytest.mark.parametrize("name", [*DECODERS, "bert"])
+@pytest.mark.parametrize("name", slow_but_for(["smollm2", "bert"], [*DECODERS, "bert"]))
 def test_a_padded_batch_matches_eager(device, name):
     model, batch = load(name, device)
     require_eagers_results(model, batch["attention_mask"].bool(), **batch)

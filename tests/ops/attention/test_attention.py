@@ -26,6 +26,7 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.slow
 def test_training_follows_torch(device):
     example = runpy.run_path(str(ROOT / "examples" / "train_llama.py"))
     ours, theirs = (

@@ -159,6 +159,7 @@ def test_a_compile_error_names_the_line(on_opencl):
         kernel("int* out;", "nonsense();")(torch.zeros(1, dtype=torch.int32), grid=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["header/fragments[dtype=float16]", "softmax/random[dtype=float32,rows=3,width=1025]", "int8/views"]
 )

@@ -61,6 +61,7 @@ def first_of_each_op(cases):
     return list({case.op: case for case in reversed(cases)}.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "cases"), [("gfx942", QUICK), ("sm_90a", first_of_each_op(QUICK))], ids=["gfx942", "sm_90a"]
 )

@@ -84,6 +84,7 @@ def use_cases(monkeypatch):
     return use
 
 
+@pytest.mark.slow
 def test_a_real_run_with_every_report(tmp_path, monkeypatch):
     require_inspection("gfx1100")
     monkeypatch.setenv("ROCWMMA_INCLUDE", str(tmp_path))
