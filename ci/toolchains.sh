@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up the compilers that need no GPU: hipRTC and PoCL from conda-forge, and clang, lld and LLVM from apt.
+# Sets up the compilers that need no GPU: hipRTC, an old clang and PoCL from conda-forge, and a new LLVM from apt.
 #
 #   ci/toolchains.sh [FOLDER]   # .toolchains/ in the repository by default
 #   . FOLDER/env.sh
@@ -9,6 +9,7 @@ set -euo pipefail
 
 LLVM=22
 ROCM=6.3.3
+OLDEST_CLANG=17.0.6  # ROCm 6.0 and 6.1 have that major version
 
 fail() {
   echo "toolchains.sh: $1" >&2
@@ -40,7 +41,7 @@ conda_environment() {
 
 install_llvm() {
   local tool absent=0 as_root=()
-  for tool in clang ld.lld llvm-objdump; do
+  for tool in clang ld.lld llvm-objdump llvm-mca; do
     command -v "$tool-$LLVM" >/dev/null || absent=1
   done
   [ "$absent" = 1 ] || return 0
@@ -56,12 +57,14 @@ install_llvm() {
 }
 
 conda_environment rocm "hip-runtime-amd=$ROCM" "rocm-comgr=$ROCM" rocm-device-libs
+conda_environment oldest-clang "clang=$OLDEST_CLANG" "lld=$OLDEST_CLANG"
 conda_environment pocl pocl-cpu
 install_llvm
 
 # No LD_LIBRARY_PATH: it would give every other program conda's libraries. PoCL's tools go last on PATH likewise.
 {
   printf 'export ROCM_PATH=%q\n' "$folder/rocm"
+  printf 'export PORTAKERN_OLDEST_CLANG=%q\n' "$folder/oldest-clang/bin/clang"
   printf 'export OCL_ICD_VENDORS=%q\n' "$folder/pocl/etc/OpenCL/vendors"
   printf 'export PATH="$PATH":%q\n' "$folder/pocl/bin"
 } >"$folder/env.sh"

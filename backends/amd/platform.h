@@ -1,5 +1,13 @@
-// The header's primitives under hipRTC. They are all compiler builtins, so a bare clang can build them too.
+// The header's primitives under hipRTC. They are all builtins or inline assembly, so a bare clang can build them too.
 #pragma once
+
+// A compiler that knows CDNA 4 but not yet its instructions builds CDNA 3's, which that GPU has too.
+#if PK_WAVE_SIZE == 64 && PK_GENERATION >= 4 &&                                                                     \
+    !(__has_builtin(__builtin_amdgcn_mfma_f32_16x16x32_f16) && __has_builtin(__builtin_amdgcn_mfma_i32_16x16x64_i8) && \
+      __has_builtin(__builtin_amdgcn_mfma_f32_16x16x32_bf16) && __has_builtin(__builtin_amdgcn_ds_read_tr16_b64_v4i16))
+#undef PK_GENERATION
+#define PK_GENERATION 3
+#endif
 
 #define PK_DEVICE __attribute__((device, always_inline)) inline
 #define PK_UNROLL _Pragma("unroll")
@@ -87,7 +95,11 @@ PK_DEVICE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 PK_DEVICE float reciprocal(float x) { return 1.0f / x; }
 
 template <class T> PK_DEVICE T atomic_add(T* to, T value) {
+#if __has_builtin(__scoped_atomic_fetch_add)  // from clang 18 on
+  return __scoped_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+#else
   return __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, /*the whole device*/ 4);
+#endif
 }
 
 namespace detail {

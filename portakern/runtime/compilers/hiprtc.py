@@ -18,8 +18,11 @@ from portakern.runtime.compilers.base import Compiler
 from portakern.runtime.errors import CompileError, ToolchainError
 from portakern.runtime.targets import Target
 
-# A lambda that is not inlined keeps the tiles that it captures in scratch memory.
-OPTIONS = ("-std=c++17", "-O3", "-munsafe-fp-atomics", "-fno-strict-aliasing", "-mllvm", "-inline-threshold=100000")
+OPTIONS = (
+    *("-std=c++17", "-O3", "-munsafe-fp-atomics", "-fno-strict-aliasing"),
+    *("-mllvm", "-inline-threshold=100000"),  # a lambda that is not inlined keeps the tiles it captures in scratch
+    "-fno-access-control",  # clang 17 and 18 refuse a public alias that names a private variable template
+)
 
 # hiprtcVersion() gives the interface's version, which is the same in every release. So the compiler is asked.
 _VERSION_SOURCE = """
