@@ -38,10 +38,13 @@ def resources(binary: Binary, name: str) -> base.Resources:
     )
 
 
-def instructions(image: bytes) -> list[str]:
+def listing(image: bytes) -> str:
     commands = ([path, "--disassemble"] for path in disassemblers())
-    listing = base.disassemble(image, commands, "install ROCm's LLVM, or a recent llvm-objdump")
-    return re.findall(r"^\t([a-z]\w+)", listing, re.MULTILINE)
+    return base.disassemble(image, commands, "install ROCm's LLVM, or a recent llvm-objdump")
+
+
+def instructions(image: bytes) -> list[str]:
+    return re.findall(r"^\t([a-z]\w+)", listing(image), re.MULTILINE)
 
 
 def disassemblers() -> Iterator[str]:

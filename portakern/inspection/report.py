@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from portakern import ops
-from portakern.inspection import amd, base, nvidia
+from portakern.inspection import amd, base, main_loop, nvidia, occupancy
 from portakern.runtime import compilers, manifest, targets
 from portakern.runtime.errors import CompileError, ToolchainError
 from portakern.runtime.kernel import Kernel
@@ -29,6 +29,8 @@ class KernelReport:
     scratch_bytes: int  # for each lane
     shared_bytes: int
     fits: bool
+    occupancy: occupancy.Occupancy | None
+    main_loop: main_loop.MainLoop | None  # on AMD, if a loop has matrix instructions
     matrix_instructions: dict[str, int] | None  # how many of each; None if it could not be disassembled
     async_copy_instructions: dict[str, int] | None
     wgmma_serialised: bool
@@ -37,9 +39,7 @@ class KernelReport:
     image: bytes = field(repr=False)
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name not in ("suffix", "image")
-        }
+        return {name: value for name, value in asdict(self).items() if name not in ("suffix", "image")}
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,11 @@ def inspect_kernel(kernel: Kernel, target: Target | str, products: Products = "n
     compiler, reader = compilers.offline(target), _READERS[target.vendor]
     binary = kernel.build(target, compiler)
     used: base.Resources = reader.resources(binary, kernel.name)
-    shared_bytes = used.static_shared_bytes + manifest.read(binary.image).shared_bytes
+    described = manifest.read(binary.image)
+    shared_bytes = used.static_shared_bytes + described.shared_bytes
     problems = list(_resource_problems(used, shared_bytes, target))
 
-    matrix = copies = None
+    matrix = copies = loop = None
     try:
         instructions = reader.instructions(binary.image)
     except ToolchainError as error:
@@ -90,6 +91,8 @@ def inspect_kernel(kernel: Kernel, target: Target | str, products: Products = "n
             wanted = reader.MATRIX[target.matrix] if products == "best" else any_matrix
             if not _count(instructions, wanted):
                 problems.append(f"has no {' or '.join(dict.fromkeys(wanted))} instruction")
+        if matrix and reader is amd:
+            loop = main_loop.describe(amd.listing(binary.image), target)
 
     return KernelReport(
         compiler=compilers.describe(compiler, target),
@@ -99,6 +102,8 @@ def inspect_kernel(kernel: Kernel, target: Target | str, products: Products = "n
         scratch_bytes=used.scratch_bytes,
         shared_bytes=shared_bytes,
         fits=shared_bytes <= target.shared_limit,
+        occupancy=occupancy.of(target, described.threads, used.registers, shared_bytes),
+        main_loop=loop,
         matrix_instructions=matrix,
         async_copy_instructions=copies,
         wgmma_serialised=used.serialised is not None,
@@ -106,6 +111,16 @@ def inspect_kernel(kernel: Kernel, target: Target | str, products: Products = "n
         suffix=compiler.suffix,
         image=binary.image,
     )
+
+
+def resources_of(kernel: Kernel, target: Target, compiler: compilers.Compiler) -> dict[str, Any]:
+    """The figures that need no disassembler, as JSON."""
+    binary = kernel.build(target, compiler)
+    used, described = _READERS[target.vendor].resources(binary, kernel.name), manifest.read(binary.image)
+    shared_bytes = used.static_shared_bytes + described.shared_bytes
+    found = occupancy.of(target, described.threads, used.registers, shared_bytes)
+    figures = {name: getattr(used, name) for name in ("registers", "spilled_bytes", "scratch_bytes")}
+    return {**figures, "shared_bytes": shared_bytes, "threads": described.threads, "occupancy": found and asdict(found)}
 
 
 def gpu_target(target: Target | str) -> Target:

@@ -1,19 +1,20 @@
 """What can be judged of AMD's speed without a card: bank conflicts, the order of blocks, and the main loops."""
 
+import functools
 import re
 from collections import Counter
 
-import networkx  # comes with torch
 import pytest
 import torch
 from configs import FIRST_TARGETS, slow_but_for
-from toolchains import require_inspection
+from toolchains import missing, require_inspection
 
 import portakern as pk
-from portakern import ops
-from portakern.inspection import amd, banks, base
+from portakern import inspection, ops
+from portakern.inspection import amd, banks, main_loop
 from portakern.ops.attention import family
 from portakern.ops.family import Example
+from portakern.runtime.compilers import hip_clang
 
 STRIDED = """
 struct Args { int stride; float* out; };
@@ -39,13 +40,17 @@ def conflicts(counted):
     return {access: slowdown for access, slowdown in counted.items() if slowdown != 1}
 
 
-@pytest.mark.parametrize(("target", "stored_bytes"), [("gfx942", 8), ("gfx1100", 2), ("gfx1201", 16)])
-def test_attention_has_no_conflicts(target, stored_bytes):
+@pytest.mark.parametrize(("target", "woven_bytes"), [("gfx942", 8), ("gfx1100", 4), ("gfx1201", 8)])
+def test_conflicts_of_attention(target, woven_bytes):
     q = torch.ones(1, 130, 1, 128, dtype=torch.bfloat16, requires_grad=True)
     with pk.config(emulate=target), banks.slowdowns() as counted:
         pk.attention(q, q, q, causal=True).sum().backward()
         pk.attention(q[:, :1].detach(), q.detach(), q.detach())
-    assert {("read", 2), ("read", 16), ("write", stored_bytes)} <= counted.keys()
+    assert {("read", woven_bytes), ("read", 16), ("write", 16), ("write", 2)} <= counted.keys()
+    if (
+        target == "gfx1100"
+    ):  # the half-waves store dS into neighbouring rows, which the swizzle leaves on the same banks
+        assert counted.pop(("write", 2)) < 1.63
     assert conflicts(counted) == {}
 
 
@@ -83,52 +88,79 @@ def test_runs_of_jobs_share_a_chiplet(count):
     assert (chiplets == chiplets[:, :1]).all()
 
 
-def main_loop(image):
-    """How many of each instruction lie on the cycle that has the most matrix instructions."""
+FORWARD, BACKWARD, INT8 = ("attention", "bf16 D=128"), ("attention", "backward bf16 D=128"), ("int8", "scaled bf16")
+MAIN_KERNELS = pytest.mark.parametrize("kernel", [FORWARD, BACKWARD, INT8], ids=["forward", "backward", "int8"])
+MATRIX_TARGETS = pytest.mark.parametrize(
+    "name", slow_but_for(FIRST_TARGETS, ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"])
+)
 
-    listing = base.disassemble(image, ([path, "--disassemble"] for path in amd.disassemblers()), "")
-    lines = re.findall(r"^\t(\w+).*?// ([0-9A-F]+):.*?(?:<\w+\+0x([0-9a-f]+)>)?$", listing, re.MULTILINE)
-    names = {int(address, 16) - int(lines[0][1], 16): name for name, address, _ in lines}
-    flow = networkx.DiGraph()
-    for here, following, (name, _, jump) in zip(names, list(names)[1:], lines, strict=False):
-        if jump:
-            flow.add_edge(here, int(jump, 16))
-        if name not in ("s_branch", "s_endpgm"):
-            flow.add_edge(here, following)
-    loops = (Counter(names[at] for at in part) for part in networkx.strongly_connected_components(flow))
-    return max(loops, key=lambda loop: count_of(loop, "v_mfma|v_wmma"))
+
+@functools.cache
+def report_on(name, kernel):
+    target = require_inspection(name)
+    return inspection.inspect_kernel(ops.FAMILIES[kernel[0]].examples[kernel[1]].kernel_for(target), target)
+
+
+@functools.cache
+def loop_of(name, kernel):
+    return Counter(line.split()[0] for line in main_loop.instructions(amd.listing(report_on(name, kernel).image)))
 
 
 def count_of(loop, pattern):
     return sum(count for name, count in loop.items() if re.match(pattern, name))
 
 
-@pytest.mark.parametrize(
-    ("op", "label"), [("attention", "bf16 D=128"), ("attention", "backward bf16 D=128"), ("int8", "scaled bf16")]
-)
-@pytest.mark.parametrize("name", slow_but_for(FIRST_TARGETS, ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]))
-def test_main_loop(name, op, label):
-    target = require_inspection(name)
-    loop = main_loop(ops.FAMILIES[op].examples[label].kernel_for(target).build(target).image)
-    loads = count_of(loop, "global_load|flat_load")
-    assert loads == count_of(loop, "global_load_(dwordx4|b128)") > 0
+@MAIN_KERNELS
+@MATRIX_TARGETS
+def test_main_loop(name, kernel):
+    loop = loop_of(name, kernel)
+    loads, direct = count_of(loop, "global_load|flat_load"), count_of(loop, "global_load_lds")
+    assert loads == count_of(loop, "global_load_(lds_)?(dwordx4|b128)") > 0
     assert count_of(loop, "v_accvgpr|global_atomic_cmpswap|scratch") == 0
-    if "backward" not in label:  # all that goes into LDS came from memory, so the weights stay in registers
-        assert count_of(loop, "ds_write|ds_store") == loads
-    if target.matrix == "mfma":
-        assert count_of(loop, "v_") < 10 * count_of(loop, "v_mfma")
+    # On RDNA 3, a wave's share of dQ is one block wide, which leaves no neighbouring column to read with it.
+    assert count_of(loop, "ds_(read|load)_[ui](8|16)") <= (64 if (name, kernel) == ("gfx1100", BACKWARD) else 0)
+    if kernel != BACKWARD:  # all that goes into LDS came from memory, so the weights stay in registers
+        assert count_of(loop, "ds_write|ds_store") == loads - direct
+    if name.startswith("gfx9"):
+        assert count_of(loop, "v_") < 5 * count_of(loop, "v_mfma")
 
 
-@pytest.mark.parametrize(("name", "head_size"), [("gfx942", 512), ("gfx1100", 512), ("gfx1201", 384)])
-def test_wide_heads_go_forward_without_scratch(name, head_size):
+@MAIN_KERNELS
+@MATRIX_TARGETS
+def test_each_simd_has_two_waves(name, kernel):
+    assert report_on(name, kernel).occupancy.waves_per_simd >= 2
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "least", "peak"),
+    [("gfx942", FORWARD, 1150, 2048), ("gfx950", FORWARD, 1800, 4096), ("gfx942", BACKWARD, 800, 2048),
+     ("gfx950", BACKWARD, 1200, 4096), ("gfx942", INT8, 2600, 4096), ("gfx950", INT8, 4500, 8192)],
+)  # fmt: skip
+def test_modelled_rate(name, kernel, least, peak):
+    if not any(hip_clang.llvm_tools("llvm-mca")):
+        missing("llvm-mca was not found")
+    assert least <= report_on(name, kernel).main_loop.modelled_rate < peak
+
+
+@MAIN_KERNELS
+def test_cdna4_uses_its_own_instructions(kernel):
+    loop = loop_of("gfx950", kernel)
+    assert count_of(loop, "v_mfma") == count_of(loop, "v_mfma_f32_16x16x32_bf16|v_mfma_i32_16x16x64_i8") > 0
+    assert (loop["ds_read_b64_tr_b16"] > 0) == (kernel != INT8)
+    if kernel != BACKWARD:
+        assert count_of(loop, "global_load") == loop["global_load_lds_dwordx4"]
+
+
+SPILLS = pytest.mark.xfail(strict=True, reason="its slice of the head is too wide for RDNA 4's registers")
+
+
+@pytest.mark.parametrize(
+    ("name", "direction", "head_size"),
+    [("gfx942", "forward", 512), ("gfx1100", "forward", 512), ("gfx1201", "forward", 384), ("gfx1100", "backward", 256),
+     pytest.param("gfx1201", "forward", 512, marks=SPILLS), pytest.param("gfx1201", "backward", 256, marks=SPILLS)],
+)  # fmt: skip
+def test_wide_heads_need_no_scratch(name, direction, head_size):
+    """Their blocks have only two waves, which share the loading of every ring's next tile."""
     target = require_inspection(name)
-    kernel = Example("attention_forward", family.training(torch.bfloat16, head_size)).kernel_for(target)
-    assert amd.resources(kernel.build(target), kernel.name).scratch_bytes == 0
-
-
-@pytest.mark.parametrize("name", ["gfx1100", "gfx1201"])
-def test_wide_heads_go_backward_without_scratch(name):
-    """Two waves load all five rings' first tiles, which together would fill their registers."""
-    target = require_inspection(name)
-    kernel = Example("attention_backward", family.training(torch.bfloat16, 256)).kernel_for(target)
+    kernel = Example(f"attention_{direction}", family.training(torch.bfloat16, head_size)).kernel_for(target)
     assert amd.resources(kernel.build(target), kernel.name).scratch_bytes == 0

@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import os
 from dataclasses import replace
 
 import pytest
 import torch
 from configs import FIRST_TARGETS, slow_but_for
-from toolchains import require, require_inspection, require_rocwmma
+from toolchains import missing, require, require_inspection, require_rocwmma
 from typer.testing import CliRunner
 
 import portakern as pk
@@ -210,6 +211,27 @@ def test_clang_stands_in_and_says_so(monkeypatch):
     assert clang.identity.endswith("(not hipRTC)")
 
 
+@pytest.mark.parametrize("name", ["gfx942", "gfx1100"])
+def test_the_clang_of_the_oldest_rocm_builds_the_header(name, monkeypatch):
+    if not (path := os.environ.get("PORTAKERN_OLDEST_CLANG")):
+        missing("PORTAKERN_OLDEST_CLANG names no compiler")
+    # Only a build without hipRTC calls these, and that needs clang 19.
+    absent = ("-D__builtin_exp10f=__builtin_expf", "-D__builtin_exp10=__builtin_exp")
+    monkeypatch.setattr(hiprtc, "OPTIONS", (*hiprtc.OPTIONS, *absent))
+    target, compiler = require_inspection(name), hip_clang.HipClang(path, "17")
+    kernel = ops.FAMILIES["attention"].examples["backward fp16 D=64"].kernel_for(target)
+    words = amd.instructions(kernel.build(target, compiler).image)
+    assert has(words, FAMILIES[name]) and "global_atomic_add_f32" in words
+
+
+def test_a_compiler_without_cdna4s_builtins_builds_cdna3s_instructions():
+    """For gfx942, no compiler has them."""
+    target = replace(require_inspection("gfx942"), generation=4)
+    kernel = ops.FAMILIES["attention"].examples["fp16 D=64"].kernel_for(target)
+    report = inspection.inspect_kernel(kernel, target, "best")
+    assert (report.problems, list(report.matrix_instructions)) == ([], ["v_mfma_f32_16x16x16_f16"])
+
+
 def test_a_gpu_newer_than_the_compiler_is_an_error():
     with pytest.raises(pk.ToolchainError, match=r"cannot build for gfx9999.*newer ROCm"):
         fragment_matmul().build(targets.for_amd_gpu("gfx9999", 32), require(hiprtc.find))
@@ -238,6 +260,11 @@ def test_compile_saves_binaries(tmp_path):
     assert result.exit_code == 0
     builds = json.loads(result.stdout)["targets"]
     assert [(build["target"], build["lowering"]) for build in builds] == [("sm_90a", "wgmma"), ("gfx942", "mfma")]
+    products = [next(kernel for kernel in build["kernels"] if kernel["kernel"] == "int32") for build in builds]
+    assert all(kernel["occupancy"]["waves_per_simd"] >= 2 for kernel in products)
+    assert products[0]["main_loop"] is None and products[1]["main_loop"]["counts"]["products"] > 0
+    table = cli("--target", "gfx942", "--op", "int8").stdout
+    assert "waves on a SIMD" in table and "modelled rate" in table and "not a speed" in table
     assert sorted(map(str, out.iterdir())) == sorted(kernel["file"] for build in builds for kernel in build["kernels"])
     assert {(file.suffix, file.read_bytes()[:4]) for file in out.iterdir()} == {
         (".cubin", b"\x7fELF"),

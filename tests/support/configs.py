@@ -10,6 +10,7 @@ EMULATED = [
     "sm_90a",
     "gfx90a",
     "gfx942",
+    "gfx950",
     "gfx1030",
     "gfx1100",
     "gfx1201",

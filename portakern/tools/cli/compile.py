@@ -12,11 +12,12 @@ from portakern.runtime.targets import Target
 from portakern.tools.cli import common
 
 _COLUMNS = ("op", "kernel", "registers", "spills", "scratch", "shared", "matrix instructions", "async copies")
+_OCCUPANCY_COLUMNS = ("op", "kernel", "waves on a SIMD", "blocks", "by registers", "by shared memory")
 
 TargetsOption = Annotated[
     list[str], typer.Option("--target", help="An architecture such as sm_90a or gfx942; may be repeated.")
 ]
-LoweringOption = Annotated[str | None, typer.Option(help="auto, alias or mma. By default, PORTAKERN_LOWERING's.")]
+LoweringOption = Annotated[str | None, typer.Option(help="As in pk.config. By default, PORTAKERN_LOWERING's.")]
 OutOption = Annotated[Path | None, typer.Option(file_okay=False, help="A folder to save the binaries in.")]
 
 
@@ -57,9 +58,25 @@ def _cells(kernel: dict[str, Any]) -> list[object]:
     ]
 
 
+def _occupancy_cells(found: dict[str, Any]) -> list[object]:
+    by_shared = "any" if found["blocks_by_shared_memory"] is None else found["blocks_by_shared_memory"]
+    return [f"{found['waves_per_simd']:g}", found["blocks"], found["blocks_by_registers"], by_shared]
+
+
+def _print_loops(kernels: list[dict[str, Any]]) -> None:
+    if loops := [(kernel["op"], kernel["kernel"], kernel["main_loop"]) for kernel in kernels if kernel["main_loop"]]:
+        cells = ([op, label, *loop["counts"].values(), loop["modelled_rate"] or "-"] for op, label, loop in loops)
+        columns = ("op", "kernel", *loops[0][2]["counts"], "modelled rate")
+        common.print_table("Instructions in one turn of the main loop", columns, cells)
+        print("The rate is operations a cycle in llvm-mca's model of one wave on CDNA. It is not a speed.\n")
+
+
 def _print(build: dict[str, Any]) -> None:
     title = f"{build['target']}, {build['lowering']} products, built by {build['compiler']}"
     common.print_table(title, _COLUMNS, map(_cells, build["kernels"]))
+    cells = ([k["op"], k["kernel"], *_occupancy_cells(k["occupancy"])] for k in build["kernels"] if k["occupancy"])
+    common.print_table("Occupancy of a multiprocessor", _OCCUPANCY_COLUMNS, cells)
+    _print_loops(build["kernels"])
     for kernel in build["kernels"]:
         if kernel["file"]:
             print(f"saved {kernel['file']}")
@@ -74,7 +91,7 @@ def command(
     lowering: LoweringOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Build the ops for a GPU that need not be present, and check registers, spills, shared memory and instructions."""
+    """Build the ops for a GPU that need not be present, and check their resources, occupancy and instructions."""
     try:
         with settings.config(lowering=lowering):
             chosen = [inspection.gpu_target(name).restricted(settings.current().settings.lowering) for name in names]
