@@ -15,7 +15,7 @@ import stat
 import struct
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -59,23 +59,28 @@ def limit_bytes() -> int:
 
 
 def get_or_build(
-    key: Iterable[str], build: Callable[[], Binary], still_holds: Callable[[], bool] = lambda: True
+    key: Sequence[str], build: Callable[[], Binary], still_holds: Callable[[], bool] = lambda: True
 ) -> Binary:
     """`key` must hold everything that the binary depends on. `still_holds` says whether it does after the build."""
-    name, limit = hashlib.sha256(repr(list(key)).encode()).hexdigest()[:40] + SUFFIX, limit_bytes()
+    limit = limit_bytes()
+    if cached := get(key):
+        return cached
+    binary = build()
+    if still_holds():
+        with contextlib.suppress(OSError), _opened(creates=True) as descriptor:
+            _write(descriptor, _name(key), binary, limit)
+    return binary
+
+
+def get(key: Sequence[str]) -> Binary | None:
     try:
         with _opened() as descriptor:
-            if cached := _read(descriptor, name):
-                return cached
+            return _read(descriptor, _name(key))
     except UnsafeFolderError as error:
         warnings.warn(f"{error} Until then, every process compiles its own kernels.", stacklevel=1)
     except OSError:
         pass
-    binary = build()
-    if still_holds():
-        with contextlib.suppress(OSError), _opened(creates=True) as descriptor:
-            _write(descriptor, name, binary, limit)
-    return binary
+    return None
 
 
 def usage() -> Usage:
@@ -126,6 +131,10 @@ def _opened(creates: bool = False) -> Iterator[int]:
 
 def _is_trusted(status: os.stat_result) -> bool:
     return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _name(key: Sequence[str]) -> str:
+    return hashlib.sha256(repr(list(key)).encode()).hexdigest()[:40] + SUFFIX
 
 
 def _digest(name: str, rest: bytes) -> bytes:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from portakern.runtime import self_test, settings, targets
+from portakern.runtime import first_contact, settings, targets
 from portakern.runtime.drivers import cuda, hip, host, opencl
 from portakern.runtime.drivers.base import Device
 from portakern.runtime.drivers.gpu import Gpu
@@ -23,10 +23,17 @@ class Site:
     target: targets.Target
     allocator: Callable[[tuple[int, ...], torch.dtype], Callable[[], torch.Tensor]]  # torch.empty there, prepared
     shares_scratch: bool = False  # whether small tensors may lie in one allocation; not where each gets guards
+    contact: first_contact.Outcome | None = None  # on a GPU
 
 
 def site_of(where: torch.device) -> Site:
+    """On a GPU, this runs the self-test if the lowering still needs it."""
     return _site(where, settings.current())
+
+
+def expected_site(where: torch.device) -> Site:
+    """The same, unless a self-test that has not run yet should fail. It launches nothing."""
+    return _new_site(where, settings.current().settings, first_contact.recall)
 
 
 @functools.cache
@@ -47,10 +54,15 @@ def _simulated(target: targets.Target, checkout: Path) -> Device:
 
 @functools.cache
 def _site(where: torch.device, scope: settings.Scope) -> Site:
-    chosen = scope.settings
+    return _new_site(where, scope.settings, first_contact.settle)
+
+
+def _new_site(
+    where: torch.device, chosen: settings.Settings, meet: Callable[[Gpu, targets.Target, bool], first_contact.Outcome]
+) -> Site:
     device: Device
     if where.type == "cuda":
-        self_test.settle(device := gpu(where.index))
+        device = gpu(where.index)
     elif where.type == "cpu" and chosen.device is not None:
         device = chosen.device
     elif where.type == "cpu" and chosen.opencl is not None:
@@ -61,10 +73,14 @@ def _site(where: torch.device, scope: settings.Scope) -> Site:
         device = _host(targets.find(chosen.emulate), chosen.shuffle_lanes)
     else:
         raise ValueError(f"tensors must be on an NVIDIA GPU, an AMD GPU or the CPU, got {where}")
-    target = device.target.restricted(chosen.lowering, chosen.async_copy, chosen.shared_limit)
+    target, contact = device.target.restricted(chosen.lowering, chosen.async_copy), None
+    if isinstance(device, Gpu):
+        contact = meet(device, target, chosen.lowering == "alias")
+        target = contact.target
+    target = target.restricted(shared_limit=chosen.shared_limit)
 
     def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         return functools.partial(chosen.allocate, shape, dtype=dtype, device=where)
 
     is_usual = chosen.allocate is torch.empty
-    return Site(device, target, device.allocator if is_usual else allocator, shares_scratch=is_usual)
+    return Site(device, target, device.allocator if is_usual else allocator, is_usual, contact)

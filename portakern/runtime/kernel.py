@@ -19,13 +19,12 @@ from portakern.runtime import (
     locks,
     manifest,
     recording,
-    self_test,
+    settings,
     sources,
     targets,
 )
 from portakern.runtime.cache import Binary
 from portakern.runtime.drivers.base import Function, Geometry
-from portakern.runtime.drivers.gpu import Gpu
 from portakern.runtime.errors import CompileError
 from portakern.runtime.launch import Launch
 
@@ -125,6 +124,8 @@ class Kernel:
     ) -> launch.Prepared:  # fmt: skip
         """The same for a site. Only the tensors' layouts matter."""
         function, described = self._load(site)
+        if log := settings.current().settings.log:
+            log.kernels[self, site] = None
         packed = arguments.pack(self.name, described, arguments.in_order(self.name, described, args, named))
         if grid is None and packed.jobs is not None:
             at_once = site.device.multiprocessors * max(described.resident_blocks, 1)
@@ -171,8 +172,6 @@ class Kernel:
         key = (site.device, site.target)
         with self._lock:
             if key not in self._loaded:
-                if isinstance(site.device, Gpu) and site.target.matrix == "alias":
-                    self_test.require(site.device, site.target)
                 image = self.build(site.target, site.device.compiler()).image
                 described = manifest.read(image)
                 self._loaded[key] = site.device.load(image, self.name, described), described

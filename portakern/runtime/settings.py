@@ -31,6 +31,13 @@ class TileSearch:
     candidates: list[Any] = field(default_factory=list)
 
 
+@dataclass(eq=False)
+class KernelLog:
+    """Learns each kernel that is prepared for a launch, with its site."""
+
+    kernels: dict[tuple[Any, Any], None] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Settings:
     lowering: str = "auto"
@@ -42,6 +49,7 @@ class Settings:
     device: Device | None = None  # serves CPU tensors in place of all those, to warm the cache
     shuffle_lanes: int = 0
     search: TileSearch | None = None
+    log: KernelLog | None = None
     allocate: Callable[..., torch.Tensor] = torch.empty  # the suite puts guards round the ops' results
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -78,6 +79,37 @@ class Target:
         """Whether operands are repeated across lanes or staged, which leaves fewer registers for sums."""
         return self.matrix in ("plain", "alias") or (self.matrix == "wmma" and self.generation == 3)
 
+    @property
+    def has_met_hardware(self) -> bool:
+        """Whether the lowering needs no self-test.
+
+        PTX gives mma.sync, ldmatrix and cp.async one meaning on every GPU, so Hopper's runs vouch for them. Its copy
+        engine vouches for no other, and an alias is only as good as the library that is installed.
+        """
+        is_native = self.vendor == "nvidia" and self.matrix in ("wgmma", "mma")
+        return is_native and (self.copy != "tma" or self.name == "sm_90a")
+
+    @property
+    def instructions(self) -> str:
+        """The lowering, in words."""
+        products = f"{self.matrix} products" if self.matrix != "plain" else "plain arithmetic"
+        family = f" of {'CDNA' if self.wave_size == 64 else 'RDNA'} {self.generation}" if self.generation else ""
+        return f"the {products} and {self.copy} copies{family}"
+
+    def and_older(self) -> Iterator[Target]:
+        """This lowering, and then each that asks less of the GPU than the one before."""
+        yield (target := self)
+        if target.copy == "tma":
+            yield (target := replace(target.restricted("mma"), has_idle_copy_engine=False))
+        if target.wave_size == 64 and target.generation > _CDNA3.generation:
+            yield (target := replace(target.restricted(shared_limit=_CDNA3.shared_limit), generation=_CDNA3.generation))
+        if target.copy == "lds_direct":
+            yield (target := replace(target, copy="plain"))
+        if target.matrix != "plain" or target.generation:
+            yield (target := replace(target, matrix="plain", generation=0))
+        if target.copy != "plain":
+            yield replace(target, copy="plain")
+
     def macros(self) -> dict[str, int]:
         """What selects this lowering in portakern.h."""
         return {
@@ -140,6 +172,7 @@ TARGETS = {
         Target("alias64", "host", 64, "alias", "plain", 64 * KIB),
     )
 }
+_CDNA3 = TARGETS["gfx942"]
 
 
 def canonical_name(name: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from portakern.runtime import self_test, sources
+from portakern.runtime import sources
 from portakern.runtime.kernel import Kernel
 from portakern.suite.accuracy import require_equal
 from portakern.suite.case import Cases, Trial
@@ -19,6 +19,23 @@ extern "C" __global__ void padded_copy(const float* x, float* y) {
 }
 """
 
+FRAGMENT_TYPES = (torch.float16, torch.bfloat16, torch.int8)
+
+
+def fragment_matmul(dtype: torch.dtype) -> Kernel:
+    return Kernel(sources.self_test_source("fragment_matmul"), "fragment_matmul", {"ELEMENT": dtype})
+
+
+def error_share(result: torch.Tensor, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> float:
+    """Of what `c + a @ b.T` may lose, for small integers. A misplaced element costs at least 1, which is far more.
+
+    RDNA 3's float products are not exact even on those, so a float sum may lose a unit in the last place at each term.
+    """
+    a, b, c = a.double(), b.double(), c.double()
+    eps = torch.finfo(result.dtype).eps if result.is_floating_point() else torch.finfo(torch.float64).eps
+    allowed = a.shape[1] * eps * (c.abs() + a.abs() @ b.abs().T)
+    return ((result - (c + a @ b.T)).abs() / allowed).max().item()
+
 
 def fragments(trial: Trial, dtype: torch.dtype, offset: int = 0) -> None:
     """An offset takes memcpy_async off its aligned path."""
@@ -26,9 +43,8 @@ def fragments(trial: Trial, dtype: torch.dtype, offset: int = 0) -> None:
     a, b = (trial.integers(rows, 128, low=-9, high=9, dtype=dtype)[:, offset : offset + 96] for rows in (32, 48))
     c, copy = trial.integers(32, 48, dtype=total), trial.empty((32, 48), dtype=total)
     before = c.clone()
-    kernel = Kernel(sources.self_test_source(self_test.KERNEL), self_test.KERNEL, {"ELEMENT": dtype})
-    kernel(a, b, c, copy, grid=(2, 3))
-    trial.within(self_test.error_share(c, a, b, before))
+    fragment_matmul(dtype)(a, b, c, copy, grid=(2, 3))
+    trial.within(error_share(c, a, b, before))
     require_equal(copy, c)
 
 
@@ -42,6 +58,6 @@ def padded_copy(trial: Trial, threads: int) -> None:
 CASES = Cases("header")
 CASES.add(padded_copy, threads=96)
 CASES.add(padded_copy, threads=40)
-for _dtype in (torch.float16, torch.bfloat16, torch.int8):
+for _dtype in FRAGMENT_TYPES:
     CASES.add(fragments, dtype=_dtype)
 CASES.add(fragments, dtype=torch.float16, offset=1)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from portakern.runtime import compilers, dispatch, settings, targets
-from portakern.runtime.drivers import cuda, hip, opencl
+from portakern.runtime.drivers import cuda, hip, host, opencl
 from portakern.runtime.drivers.gpu import Gpu
 from portakern.runtime.errors import Error, ToolchainError
 from portakern.runtime.targets import Target
@@ -44,6 +44,9 @@ class Capabilities:
     multiprocessors: int | None = None
     memory_bytes: int | None = None
     cache_bytes: int | None = None
+    # These are None but for a GPU that is present.
+    driver: str | None = None
+    self_test: str | None = None  # passed, not run yet or not needed; the notes tell of lowerings that failed it
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def describe(name: str) -> Capabilities:
 
 def wave_size(device: torch.device | str | int) -> int:
     """The lanes in a wave of a kernel whose tensors are on that device, under the settings in force."""
-    return dispatch.site_of(torch.empty(0, device=device).device).target.wave_size
+    return dispatch.expected_site(torch.empty(0, device=device).device).target.wave_size
 
 
 def compiler_identities() -> dict[str, str | None]:
@@ -110,25 +113,31 @@ def _add(found: Survey, place: str) -> None:
     where, scope = running_on(place)
     try:
         with scope:
-            site = dispatch.site_of(where)
+            site = dispatch.expected_site(where)
+            if site.contact and site.target.name not in targets.TARGETS:  # there is no telling what it will get
+                site = dispatch.site_of(where)
     except (Error, ValueError) as error:
         found.missing[place] = str(error)
         return
-    device, emulated = site.device, place == "cpu"
-    described = _capabilities(site.target, device.name, device.compiler)
+    found.devices.append(described := of_site(site, place))
     if described.compiler is None:
         found.missing[place] = described.notes[0]
-    described = replace(described, device=place)
-    if emulated:
+
+
+def of_site(site: dispatch.Site, place: str) -> Capabilities:
+    device = site.device
+    described = replace(_capabilities(site.target, device.name, device.compiler), device=place)
+    if isinstance(device, host.HostDevice):
         described = replace(described, vendor="host", multiprocessors=torch.get_num_threads())
     else:
         described = replace(described, multiprocessors=device.multiprocessors, cache_bytes=device.cache_bytes)
     if isinstance(device, opencl.OpenclDevice):
         described = replace(described, memory_bytes=device.handle.global_mem_size)
-    if isinstance(device, Gpu):
-        notes = (*described.notes, *_gpu_notes(site.target))
+    if isinstance(device, Gpu) and site.contact:
+        notes = (*described.notes, *site.contact.failures, *_gpu_notes(site.target))
         described = replace(described, memory_bytes=device.properties.total_memory, notes=notes)
-    found.devices.append(described)
+        described = replace(described, driver=device.driver, self_test=site.contact.summary)
+    return described
 
 
 def _gpu_notes(target: Target) -> list[str]:

@@ -10,9 +10,10 @@ from typing import Literal
 import torch
 
 from portakern.ops.int8 import int8_matmul
-from portakern.runtime import self_test, settings, sources
+from portakern.runtime import settings, sources
 from portakern.runtime.errors import ToolchainError
 from portakern.runtime.kernel import Kernel
+from portakern.suite import header
 from portakern.tools import capabilities
 from portakern.tools.capabilities import Capabilities
 
@@ -38,7 +39,7 @@ def verify(device: Capabilities) -> list[Check]:
         f"waves of {device.wave_size}": functools.partial(round_trip, few, copies=False),
         f"{device.shared_limit} bytes of shared memory": functools.partial(round_trip, all_words, copies=False),
         "memcpy_async": functools.partial(round_trip, few, copies=True),
-        **{f"{_name(dtype)} fragments": functools.partial(_fragments, where, dtype) for dtype in self_test.ELEMENTS},
+        **{f"{_name(dtype)} fragments": functools.partial(_fragments, where, dtype) for dtype in header.FRAGMENT_TYPES},
         f"tiles ({device.lowering} products, {device.copy} copies)": functools.partial(_tiles, where),
     }
     with scope:
@@ -70,8 +71,11 @@ def _round_trip(where: torch.device, wave_size: int, words: int, copies: bool) -
 
 
 def _fragments(where: torch.device, dtype: torch.dtype) -> bool:
-    kernel = Kernel(sources.self_test_source(self_test.KERNEL), self_test.KERNEL, {"ELEMENT": dtype})
-    return self_test.is_product_right(dtype, where, functools.partial(kernel, grid=1))
+    generator, total = torch.Generator().manual_seed(0), torch.int32 if dtype == torch.int8 else torch.float32
+    a, b, c = (torch.randint(-9, 10, (16, cols), generator=generator, device="cpu") for cols in (64, 64, 16))
+    results = [c.to(where, total), torch.zeros_like(c).to(where, total)]
+    header.fragment_matmul(dtype)(a.to(where, dtype), b.to(where, dtype), *results, grid=1)
+    return all(header.error_share(result.cpu(), a, b, c) <= 1 for result in results)
 
 
 def _tiles(where: torch.device) -> bool:

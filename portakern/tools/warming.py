@@ -22,10 +22,12 @@ _MAP_NORESERVE = 0x4000  # Linux's; Python names it from 3.13 on
 
 
 def like_present(where: torch.device) -> DryDevice:
-    device = dispatch.site_of(where).device
+    """A GPU has its first contact now, so that the kernels are those of the lowering that it will use."""
+    site = dispatch.site_of(where)
+    device, target = site.device, site.target if site.contact and site.contact.failures else site.device.target
     if isinstance(device, host.HostDevice):
         host.runtime()
-    return DryDevice(device.target, device.compiler(), device.multiprocessors, device.most_threads)
+    return DryDevice(target, device.compiler(), device.multiprocessors, device.most_threads)
 
 
 def like_absent(target: targets.Target, multiprocessors: int) -> DryDevice:
@@ -55,15 +57,16 @@ def _building_for(device: DryDevice) -> Iterator[dispatch.Site]:
     """Ops on CPU tensors then build their kernels and write no results, so no user's code may run inside it."""
     with settings.override(device=device, allocate=_untouched):
         site = dispatch.site_of(device.torch_device)
-        if site.target.matrix == "alias" and site.target.vendor in ("nvidia", "amd"):
-            _build_self_test(site)
+        chosen = settings.current().settings
+        _build_self_test(device, device.target.restricted(chosen.lowering, chosen.async_copy))
         yield site
 
 
 @functools.cache
-def _build_self_test(site: Any) -> None:
+def _build_self_test(device: DryDevice, target: targets.Target) -> None:
     """A GPU runs it before it trusts that lowering."""
-    site.device.images.update(self_test.build(site.device, site.target, dtype) for dtype in self_test.ELEMENTS)
+    if target.vendor in ("nvidia", "amd") and not target.has_met_hardware:
+        device.images.update(self_test.build(device, target).values())
 
 
 @contextmanager

@@ -416,7 +416,7 @@ def test_a_warmed_image_runs_without_compiling(tmp_path):
 def test_warming_for_a_gpu_that_is_not_here(name, monkeypatch):
     target = targets.for_nvidia_gpu(9, 0, 232448) if name == "sm_90a" else targets.for_amd_gpu("gfx942:xnack-", 64)
     compiler = require(lambda: compilers.native(target))
-    assert command("warm", RECORD, "--target", name)["targets"][0]["kernels"] == 3
+    assert command("warm", RECORD, "--target", name)["targets"][0]["kernels"] == 3 + (name == "gfx942")  # its self-test
     monkeypatch.setattr(type(compiler), "compile", lambda *_: pytest.fail("it compiled"))
     forward, backward = family.kernels_of(inverse_family._both_passes(16), family.Gpu(target))
     assert forward.build(target, compiler).image and backward.build(target, compiler).image

@@ -144,7 +144,7 @@ def test_a_gpus_self_test_is_built_with_the_lowering_that_needs_it():
     require(compilers.native, target)
     device = warming.like_absent(target, 108)
     warming.replay(device, records.Call("fill", {"VALUE": 3}, {"lowering": "alias"}, False, False, FILL))
-    assert len(device.images) == 1 + len(pk.runtime.self_test.ELEMENTS)
+    assert len(device.images) == 2
 
 
 @pytest.mark.parametrize(

@@ -17,18 +17,27 @@ class Compiler(ABC):
     fingerprint: str = ""  # of its own files
 
     def build(self, source: str, target: Target) -> Binary:
-        macros = {f"PK_PLATFORM_{self.platform}": 1, **target.macros()}
-        options = [*self.options(target), *(f"-D{name}={value}" for name, value in macros.items())]
-        # The headers count by their contents, so that every copy of one release shares the cache.
-        headers = (sources.header_digest(), fingerprints.of_includes(source))
-        key = (self.identity, self.fingerprint, *options, *headers, source)
+        options, headers = self._all_options(target), (sources.header_digest(), fingerprints.of_includes(source))
         includes = [f"-I{folder}" for folder in sources.INCLUDE_DIRS]
 
         def headers_are_unchanged() -> bool:
             """The package may have been upgraded under a running process."""
             return headers == (sources.header_digest.__wrapped__(), fingerprints.of_includes(source))
 
+        key = self._key(source, options, headers)
         return cache.get_or_build(key, lambda: self.compile(source, options + includes), headers_are_unchanged)
+
+    def key(self, source: str, target: Target) -> list[str]:
+        """All that the binary depends on."""
+        return self._key(source, self._all_options(target), (sources.header_digest(), fingerprints.of_includes(source)))
+
+    def _key(self, source: str, options: list[str], headers: tuple[str, str]) -> list[str]:
+        # The headers count by their contents, so that every copy of one release shares the cache.
+        return [self.identity, self.fingerprint, *options, *headers, source]
+
+    def _all_options(self, target: Target) -> list[str]:
+        macros = {f"PK_PLATFORM_{self.platform}": 1, **target.macros()}
+        return [*self.options(target), *(f"-D{name}={value}" for name, value in macros.items())]
 
     @abstractmethod
     def options(self, target: Target) -> list[str]:

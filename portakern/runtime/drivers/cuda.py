@@ -73,7 +73,7 @@ class CudaDevice(Gpu):
         self._handle = _checked("open the device", api.cuDeviceGet(index))
         limit = api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         shared_limit = _checked("describe the device", api.cuDeviceGetAttribute(limit, self._handle))
-        self.architecture = targets.for_nvidia_gpu(self.properties.major, self.properties.minor, shared_limit)
+        self.target = targets.for_nvidia_gpu(self.properties.major, self.properties.minor, shared_limit)
         self.is_lasting = functools.lru_cache(_MOST_STREAMS)(self._is_lasting)
 
     def _is_lasting(self, handle: int) -> bool:
@@ -83,6 +83,11 @@ class CudaDevice(Gpu):
         next new stream gets the same handle at once. The per-thread stream has one handle in all threads.
         """
         return handle == 0 or torch.cuda.current_stream(self.index).stream_id != handle
+
+    @property
+    def driver(self) -> str:
+        version = _checked("tell its version", _api().cuDriverGetVersion())
+        return f"CUDA {version // 1000}.{version % 1000 // 10}"
 
     def compiler(self) -> Compiler:
         compiler = nvrtc.find()
@@ -190,7 +195,7 @@ class CudaFunction(Function):
 
         attribute = api.CUfunction_attribute
         static = api.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._handle)
-        room = device.architecture.shared_limit - _checked(f"load {name}", static)
+        room = device.target.shared_limit - _checked(f"load {name}", static)
         dynamic = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(f"give {name} its shared memory", api.cuFuncSetAttribute(self._handle, dynamic, room))
 

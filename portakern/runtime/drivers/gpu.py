@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -10,17 +9,15 @@ from typing import Any
 
 import torch
 
-from portakern.runtime import compilers, torch_internals
+from portakern.runtime import torch_internals
 from portakern.runtime.drivers.base import Device
-from portakern.runtime.errors import DeviceError
+from portakern.runtime.errors import DeviceError, Error
 from portakern.runtime.targets import Target
 
 _TORCH_STREAMS = 32  # torch hands out its streams in turn, from a pool of this many
 
 
 class Gpu(Device):
-    architecture: Target  # what its name promises, before any self-test
-
     def __init__(self, index: int) -> None:
         self.properties = torch.cuda.get_device_properties(index)
         self.index = index
@@ -28,15 +25,12 @@ class Gpu(Device):
         self.name = self.properties.name
         self.multiprocessors = self.properties.multi_processor_count
         self.cache_bytes = self.properties.L2_cache_size
-        self.trusted: set[str] = set()  # the lowerings that have passed the self-test
+        self.verdicts: dict[Target, Error | None] = {}  # for each lowering that was tested, why it failed
 
-    @functools.cached_property
-    def target(self) -> Target:  # type: ignore[override]
-        """The self-test may lower it."""
-        return self.architecture
-
-    def compiler(self) -> compilers.Compiler:
-        return compilers.native(self.architecture)
+    @property
+    @abstractmethod
+    def driver(self) -> str:
+        """The driver's name and version."""
 
     def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         return torch_internals.gpu_allocator(self.torch_device, shape, dtype)

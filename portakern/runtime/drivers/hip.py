@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from portakern.runtime.manifest import Manifest
 
 _MOST_THREADS_ALONG_AXIS = 2**32 - 1  # a dispatch counts threads, not blocks, in 32 bits
 _CAPTURE_MODE_RELAXED = 2
+_MODULE_VERSION = Path("/sys/module/amdgpu/version")
 
 _images: list[bytes] = []  # the runtime may go on reading a module's image
 
@@ -46,7 +49,14 @@ def device_count() -> int:
 class HipDevice(Gpu):
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self.architecture = targets.for_amd_gpu(self.properties.gcnArchName, self.properties.warp_size)
+        self.target = targets.for_amd_gpu(self.properties.gcnArchName, self.properties.warp_size)
+
+    @property
+    def driver(self) -> str:
+        """amdgpu has a version of its own only where it did not come with Linux."""
+        runtime = _checked("tell its version", _api().hipRuntimeGetVersion())
+        module = f"amdgpu {_MODULE_VERSION.read_text().strip()} on " if _MODULE_VERSION.is_file() else ""
+        return f"HIP {runtime // 10**7}.{runtime // 10**5 % 100}.{runtime % 10**5}, {module}Linux {platform.release()}"
 
     @contextmanager
     def selected(self) -> Iterator[None]:
@@ -76,7 +86,7 @@ class HipDevice(Gpu):
 class HipFunction(Function):
     def __init__(self, device: HipDevice, image: bytes, name: str) -> None:
         self._device, self._name = device, name
-        module = _checked(f"load {name} for {device.architecture.name}", _api().hipModuleLoadData(image))
+        module = _checked(f"load {name} for {device.target.name}", _api().hipModuleLoadData(image))
         _images.append(image)
         self._handle = _checked(f"find {name}", _api().hipModuleGetFunction(module, name.encode()))
 

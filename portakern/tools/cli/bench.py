@@ -9,14 +9,15 @@ import typer
 from rich.console import Console
 from rich.progress import track
 
-from portakern.runtime import dispatch, tuning
+from portakern.runtime import dispatch, files, tuning
 from portakern.tools import bench
-from portakern.tools.bench import measure, plot, sweep, tune
+from portakern.tools.bench import measure, plot, saved, sweep, tune
 from portakern.tools.cli import common
 
 PlotOption = Annotated[
     Path | None, typer.Option("--plot", dir_okay=False, help="Also draw to this .png, .svg or .pdf.")
 ]
+SaveOption = Annotated[Path | None, typer.Option(help="Also write a JSON report that others can act on to this file.")]
 ModelsOption = Annotated[
     bool, typer.Option("--models", help="Only whole models, and any --op: training, prefill and generation.")
 ]
@@ -93,26 +94,32 @@ def command(
     plot_file: PlotOption = None,
     tunes: TuneOption = False,
     shapes: SweepOption = 0,
+    save: SaveOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Time the ops and whole models beside the peers that are installed. Above 1x, portakern is the faster."""
     if plot_file and (plot_file.suffix.lower() not in (".png", ".svg", ".pdf") or not plot_file.parent.is_dir()):
         raise typer.BadParameter("must be a .png, .svg or .pdf file in a folder that exists", param_hint="--plot")
     workloads = [workload for op in common.chosen_ops(ops) for workload in tune.WORKLOADS.get(op, ())]
-    if tunes and (models or plot_file or shapes or not workloads):
+    if tunes and (models or plot_file or shapes or save or not workloads):
         raise typer.BadParameter("takes only --json, and an --op of attention or int8", param_hint="--tune")
     if shapes and models:
         raise typer.BadParameter("draws shapes for ops, so it takes no --models", param_hint="--sweep")
+    try:
+        if save is not None:
+            files.require_writable(save := save.expanduser())
+    except ValueError as error:
+        common.fail(str(error), common.WRONG_USAGE, as_json)
     device = common.best_device()
     if device.type == "cpu":
         common.fail("bench needs a GPU, and torch sees none; `portakern probe` says why.", common.CHECK_FAILED, as_json)
     if tunes:
         return run_tuning(workloads, device, as_json)
-    site, figure = dispatch.site_of(device), plot_file and plot.new_figure()
+    figure = plot_file and plot.new_figure()
     rows = [row for op in common.chosen_ops(ops) for row in sweep.rows(op, shapes)] or chosen_rows(ops, models)
-    results = [
-        measure.measure(row, device) for row in track(rows, "timing", console=Console(stderr=True), transient=True)
-    ]
+    progress = track(rows, "timing", console=Console(stderr=True), transient=True)
+    results = saved.measure_into(save, progress, device) if save else saved.measure_all(progress, device)
+    site = dispatch.site_of(device)
 
     if as_json:
         machine = {"device": site.device.name, "target": dataclasses.asdict(site.target), "torch": torch.__version__}

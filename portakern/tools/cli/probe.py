@@ -42,6 +42,9 @@ def _facts(device: Capabilities, checks: list[verification.Check]) -> Iterator[t
     if device.multiprocessors is not None:
         yield "multiprocessors", device.multiprocessors
     yield "compiler", device.compiler or "none"
+    if device.driver is not None:
+        yield "driver", device.driver
+        yield "self-test", device.self_test
     for note in device.notes:
         yield "note", note
     for check in checks:

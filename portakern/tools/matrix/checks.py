@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
+from typing import Any
 
 import torch
 
@@ -11,6 +13,7 @@ from portakern import inspection, ops, suite
 from portakern.runtime import compilers, dispatch, settings, targets
 from portakern.runtime.drivers.simulator import SimulatedDevice
 from portakern.runtime.targets import Target
+from portakern.tools import provenance
 from portakern.tools.matrix.plan import Job
 from portakern.tools.matrix.report import Result, Status
 
@@ -24,21 +27,26 @@ def result(
     )
 
 
-def describe(job: Job) -> str:
-    """What will build or run the job. Raises ToolchainError if nothing can.
+def describe(job: Job) -> dict[str, Any]:
+    """The fields of its series that tell what will build or run the job. Raises ToolchainError if nothing can.
 
     Asking first matters, because a case with empty tensors launches nothing, and would pass with no compiler.
     """
     with job.scope():
         if job.level == "compiled":
             target = _offline_target(job)
-            return compilers.describe(compilers.offline(target), target)
+            return {"by": compilers.describe(compilers.offline(target), target)}
         site = dispatch.site_of(torch.device(job.device))
         compiler = site.device.compiler()
         compiler.options(site.target)
         if isinstance(site.device, SimulatedDevice):
             site.device.worker.start()
-        return f"{job.device_name or site.device.name}; built by {compilers.describe(compiler, site.target)}"
+        by = f"{job.device_name or site.device.name}; built by {compilers.describe(compiler, site.target)}"
+        if site.contact is None:
+            return {"by": by}
+        # The cases may well pass under an older lowering, which must not hide that.
+        failures = [result("header", "self-test", "failed", " ".join(site.contact.failures))]
+        return {"by": by, "device": provenance.device(site), "results": failures if site.contact.failures else []}
 
 
 def build(job: Job, op: str) -> list[Result]:
@@ -62,15 +70,20 @@ def run_case(job: Job, case: suite.Case, memory_fraction: float = 1.0) -> list[R
         torch.cuda.set_device(job.device)
         torch.cuda.set_per_process_memory_fraction(memory_fraction)
     with job.scope():
-        device = dispatch.site_of(torch.device(job.device)).device
-        departures = device.departures if isinstance(device, SimulatedDevice) else set()
+        site = dispatch.site_of(torch.device(job.device))
+        departures = site.device.departures if isinstance(site.device, SimulatedDevice) else set()
         departures.clear()
-        outcome = suite.run(case, job.device)
+        with provenance.noting_kernels() if site.contact else contextlib.nullcontext(None) as kernels:
+            outcome = suite.run(case, job.device)
+    if site.contact and site.contact.failures:
+        departures.add(f"it has {site.target.instructions}")
     measured = outcome.status == "passed" or (outcome.status == "failed" and outcome.worst > 1)
     done = result(
         case.op, case.name, outcome.status, outcome.message, outcome.seconds, outcome.worst if measured else None
     )
     done["departures"] = sorted(departures)
+    if kernels is not None:
+        done["kernels"] = kernels
     return [done]
 
 

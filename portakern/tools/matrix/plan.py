@@ -111,14 +111,13 @@ def _one_of_each(devices: list[capabilities.Capabilities]) -> list[capabilities.
 
 
 def _on_gpu(found: capabilities.Capabilities) -> Iterator[Job]:
+    """The self-test is left to the workers, which a fault may end."""
+    architecture = dispatch.gpu(torch.device(str(found.device)).index).target
     lowerings: list[Target] = []
-    for variant in VARIANTS:
-        job = Job(found.arch, "hardware", variant, str(found.device))
-        with job.scope():
-            lowering = dispatch.site_of(torch.device(job.device)).target
-        if lowering not in lowerings:
+    for variant, config in VARIANTS.items():
+        if (lowering := architecture.restricted(**config)) not in lowerings:
             lowerings.append(lowering)
-            yield job
+            yield Job(found.arch, "hardware", variant, str(found.device))
 
 
 def _without_gpu(rows: list[Target]) -> Iterator[Job]:

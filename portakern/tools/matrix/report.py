@@ -18,7 +18,15 @@ Status = Literal["passed", "failed", "skipped", "unsupported"]
 LEVELS: tuple[Level, ...] = typing.get_args(Level)
 
 
-class Result(TypedDict):
+class _MayHaveKernels(TypedDict, total=False):
+    kernels: list[Any]  # on hardware. A series describes them, and each of its results has their numbers there
+
+
+class _MayHaveDevice(_MayHaveKernels, total=False):
+    device: dict[str, Any]  # on hardware
+
+
+class Result(_MayHaveKernels):
     op: str
     case: str  # a case's name, or at the level `compiled` a kernel's label
     status: Status
@@ -28,7 +36,7 @@ class Result(TypedDict):
     departures: list[str]  # how the code that ran differs from what ships
 
 
-class Series(TypedDict):
+class Series(_MayHaveDevice):
     """One target's results at one level."""
 
     target: str
@@ -113,7 +121,10 @@ def _finite(text: str) -> float:
 
 
 _KIND_NAMES = {str: "text", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
-_FIELDS = {record: typing.get_type_hints(record) for record in (Result, Series, Run)}
+_FIELDS = {
+    record: {name: kind for name, kind in typing.get_type_hints(record).items() if name in record.__required_keys__}
+    for record in (Result, Series, Run)
+}
 
 
 def _check(value: Any, kind: Any, where: str) -> None:

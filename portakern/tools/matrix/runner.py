@@ -5,16 +5,12 @@ from __future__ import annotations
 import contextlib
 import datetime
 import itertools
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from importlib import metadata
-
-import torch
 
 from portakern import suite
-from portakern.runtime import sources
+from portakern.tools import provenance
 from portakern.tools.matrix import capacity, checks
 from portakern.tools.matrix.plan import Job, Plan
 from portakern.tools.matrix.pool import Pool
@@ -25,7 +21,6 @@ from portakern.tools.matrix.worker import StepError
 Listener = Callable[[Series, list[Result], list[Result]], None]
 
 _INTERRUPTED = "the run was interrupted"
-_PACKAGES = ("portakern", "numpy", "cuda-bindings", "hip-python", "pyopencl")
 
 
 @dataclass
@@ -60,6 +55,8 @@ class _Row:
     def note(self, step: _Step, outcome: list[Result] | Exception, listener: Listener) -> None:
         if isinstance(outcome, Exception):
             outcome = step.ended("failed" if isinstance(outcome, StepError) else "skipped", str(outcome))
+        for result in (result for result in outcome if "kernels" in result):
+            result["kernels"] = provenance.numbers_in(self.series.setdefault("kernels", []), result["kernels"])
         step.results = outcome
         of_op = [other.results for other in self.steps if other.op == step.op]
         listener(self.series, outcome, [result for results in of_op for result in results] if all(of_op) else [])
@@ -67,7 +64,8 @@ class _Row:
     def recorded(self) -> Series:
         """Half an op's cases must not read as a level reached."""
         results = [result for step in self.steps for result in step.results or step.ended("skipped", _INTERRUPTED)]
-        return {**self.series, "results": results}
+        results = [*self.series["results"], *results]
+        return {**self.series, "results": [{**r, "message": provenance.without_paths(r["message"])} for r in results]}
 
 
 def step_count(plan: Plan) -> int:
@@ -80,9 +78,9 @@ def run(plan: Plan, listener: Listener = lambda *news: None, most_workers: int |
         started=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds"),
         complete=False,
         full=plan.full,
-        machine={"name": platform.node(), "system": platform.platform(), "processor": platform.machine()},
-        versions=_versions(),
-        missing=plan.missing,
+        machine=provenance.machine(),
+        versions=provenance.versions(),
+        missing=provenance.without_paths(plan.missing),
         series=[],
     )
     rows = _rows(plan)
@@ -112,8 +110,8 @@ def _fill(rows: list[_Row], listener: Listener, most_workers: int | None) -> Non
     count = min(room.workers, sum(len(row.steps) for row in rows))
     with Pool(count, max(capacity.cores() // count, 1), partial(checks.is_usable, rows[0].job.device)) as pool:
         for number, outcome in pool.run([partial(checks.describe, row.job) for row in rows]):
-            if isinstance(outcome, str):
-                rows[number].series["by"] = outcome
+            if not isinstance(outcome, Exception):
+                rows[number].series.update(outcome)
             else:
                 for step in rows[number].steps:
                     rows[number].note(step, outcome, listener)
@@ -126,12 +124,3 @@ def _fill(rows: list[_Row], listener: Listener, most_workers: int | None) -> Non
             # What ran out of memory gets twice the share, until it has the device to itself.
             if waiting := [(row, step) for row, step in waiting if not step.results]:
                 pool.shrink(count := min(count // 2, len(waiting)))
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {name: version for name in ("cuda", "hip") if (version := getattr(torch.version, name))}
-    for package in _PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return {**versions, "headers": sources.header_digest()[:12]}

@@ -30,6 +30,7 @@ int current_capture_mode() { return capture_mode; }
 
 const char* hipGetErrorName(int) { return "a name"; }
 const char* hipGetErrorString(int code) { return code == invalid_image ? "device kernel image is invalid" : "it failed"; }
+int hipRuntimeGetVersion(int* version) { return *version = 70051831, success; }
 int hipGetLastError() { return std::exchange(last_error, success); }
 int hipGetDevice(int* device) { return *device = current_device, success; }
 int hipSetDevice(int device) { return device < 2 ? (current_device = device, success) : status(invalid_device); }

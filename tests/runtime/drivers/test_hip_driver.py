@@ -7,11 +7,13 @@ import contextlib
 import ctypes
 import io
 import json
+import multiprocessing
 import os
 import shutil
 import struct
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,11 +24,15 @@ from toolchains import require, require_module
 from typer.testing import CliRunner
 
 import portakern as pk
-from portakern.runtime import compilers, dispatch, manifest, rocm, self_test, settings, targets
+from portakern import suite
+from portakern.runtime import compilers, dispatch, first_contact, manifest, rocm, settings, targets
 from portakern.runtime.compilers import hiprtc
 from portakern.runtime.drivers import hip, host
 from portakern.runtime.drivers.base import Geometry
+from portakern.suite.accuracy import require_equal
+from portakern.suite.case import Cases
 from portakern.tools import cli
+from portakern.tools.matrix import plan, runner, worker
 
 pytestmark = pytest.mark.skipif(bool(torch.version.hip), reason="this process has the real HIP runtime")
 
@@ -66,6 +72,7 @@ class Machine:
         self.architectures = [("gfx90a:sramecc+:xnack-", 64), ("gfx1100", 32)]
         self.streams, self.captured_stream = [0, 0], None
         self.launches, self.built, self.status = [], {}, 0
+        self.name, self.is_broken = f"Stand-in {time.time_ns()}", lambda target: False  # no cache has met it
         self._monkeypatch, self._callback = monkeypatch, ON_LAUNCH(self._on_launch)
         ctypes.c_void_p.in_dll(self.runtime, "on_launch").value = ctypes.cast(self._callback, ctypes.c_void_p).value
         self.runtime.hipSetDevice(0)
@@ -110,15 +117,17 @@ class Machine:
         """From here on, CPU tensors count as being on that GPU."""
         device = dispatch.gpu(index)
         device.torch_device = torch.device("cpu")
-        self_test.settle(device)
-        site = dispatch.Site(device, device.target, lambda shape, dtype: lambda: torch.empty(shape, dtype=dtype))
+        self.launches.clear()
+        contact = first_contact.settle(device, device.target)
+        self.self_tests, self.launches = self.launches, []
+        site = dispatch.Site(device, contact.target, lambda s, t: lambda: torch.empty(s, dtype=t), contact=contact)
         self._monkeypatch.setattr(dispatch, "site_of", lambda where: site)
-        return device
+        return site
 
     def _properties(self, index):
         name, wave_size = self.architectures[index]
         sizes = {"multi_processor_count": 8, "L2_cache_size": 2**22, "total_memory": 2**34}
-        return SimpleNamespace(name="Stand-in", gcnArchName=name, warp_size=wave_size, **sizes)
+        return SimpleNamespace(name=self.name, gcnArchName=name, warp_size=wave_size, **sizes)
 
     def _on_launch(self, image, name, device, sizes, stream, parameters):
         image, source, target = self.built[image]
@@ -132,7 +141,7 @@ class Machine:
             manifest=manifest.read(image),
         )
         self.launches.append(launch)
-        if not self.status:
+        if not self.status and not self.is_broken(target):
             twin = compilers.native(targets.HOST).build(source, target).image
             host.HostDevice(target).load(twin, launch.name, launch.manifest).launcher(launch.geometry, ())(parameters)
         return self.status
@@ -211,9 +220,48 @@ def test_an_unknown_gpu_without_rocwmma_is_tested_outside_the_capture(machine, m
     monkeypatch.setenv("ROCWMMA_INCLUDE", str(tmp_path))
     machine.architectures[0] = ("gfx1031", 32)
     machine.capture(SIDE_STREAM)
-    with machine.on_stream(SIDE_STREAM), pytest.warns(UserWarning, match="plain arithmetic on gfx1031.*rocWMMA"):
+    with machine.on_stream(SIDE_STREAM), pytest.warns(UserWarning, match="plain arithmetic .* on gfx1031.*rocWMMA"):
         assert machine.use(0).target.matrix == "plain"
-    assert {(launch.name, launch.stream) for launch in machine.launches} == {("fragment_matmul", SIDE_STREAM + 0x100)}
+    assert {(launch.name, launch.stream) for launch in machine.self_tests} == {("known_answers", SIDE_STREAM + 0x100)}
+
+
+def test_a_gpu_whose_loads_to_lds_fail_does_without_them_from_then_on(machine):
+    machine.architectures[0], machine.is_broken = ("gfx942", 64), lambda target: target.copy == "lds_direct"
+    for self_tests in (2, 0):
+        dispatch.gpu.cache_clear()
+        with pytest.warns(UserWarning, match="uses the mfma products and plain copies of CDNA 3 on gfx942"):
+            machine.use(0)
+        assert len(machine.self_tests) == self_tests
+    a = torch.randint(-128, 128, (40, 96), generator=torch.Generator().manual_seed(0), dtype=torch.int8)
+    assert torch.equal(pk.int8_matmul(a, a), pk.reference.int8_matmul(a, a))
+
+    dispatch.gpu.cache_clear()
+    found = pk.probe()[0]
+    assert (found.lowering, found.copy) == ("mfma", "plain")
+    assert found.self_test.startswith("passed, with") and "lds_direct copies" in found.notes[0]
+
+
+def test_the_matrix_tells_all_that_is_known_of_a_gpu_that_stepped_down(machine, monkeypatch):
+    machine.architectures[0], machine.is_broken = ("gfx942", 64), lambda target: target.copy == "lds_direct"
+    with pytest.warns(UserWarning, match="which is slower"):
+        machine.use(0)
+    cases = Cases("int8")
+    cases.add(multiplies)
+    monkeypatch.setattr(suite, "CASES", tuple(cases))
+    monkeypatch.setattr(worker.multiprocessing, "get_context", lambda method: multiprocessing.context.ForkContext())
+    run = runner.run(plan.Plan([plan.Job("gfx942", "hardware")], ["int8"], False, {}), most_workers=1)
+    (series,) = json.loads(json.dumps(run))["series"]
+    self_test, case = series["results"]
+    assert (self_test["status"], case["status"], case["kernels"]) == ("failed", "passed", [0])
+    assert "lds_direct copies of CDNA 3" in self_test["message"] and "plain copies" in case["departures"][0]
+    assert (series["device"]["copy"], series["device"]["driver"][:7]) == ("plain", "HIP 7.0")
+    (kernel,) = series["kernels"]
+    assert kernel["config"]["wave_rows"] and kernel["registers"] > 16 and kernel["occupancy"]["blocks"] >= 1
+
+
+def multiplies(trial):
+    a = trial.integers(40, 96, dtype=torch.int8)
+    require_equal(pk.int8_matmul(a, a), pk.reference.int8_matmul(a, a))
 
 
 def test_an_architecture_that_hiprtc_lacks(machine):
@@ -231,7 +279,7 @@ def test_too_many_threads_for_a_dispatch(machine):
 
 
 def test_failures_are_told_and_not_left_for_torch(machine):
-    device = machine.use(1)
+    device = machine.use(1).device
     with pytest.raises(
         pk.DeviceError, match=r"load scale for gfx1100: device kernel image is invalid \(hipErrorInvalidImage"
     ):
@@ -250,6 +298,8 @@ def test_probe(machine, monkeypatch):
     ]
     assert told[:2] == [("cuda:0", "amd", "gfx90a", 64, False), ("cuda:1", "amd", "gfx1100", 32, False)]
     assert "HSA_OVERRIDE_GFX_VERSION=11.0.0" in report["devices"][1]["notes"][0]
+    assert report["devices"][0]["driver"].startswith("HIP 7.0.51831, ")
+    assert (report["devices"][0]["self_test"], machine.launches) == ("not run yet", [])
     assert "hip" not in report["missing"] and "cuda" in report["missing"]
 
 

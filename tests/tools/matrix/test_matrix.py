@@ -189,12 +189,11 @@ def test_a_gpu_gives_hardware_evidence(gpu):
 )
 def test_a_gpu_runs_every_case_under_each_lowering_that_differs(monkeypatch, arch, variants):
     class StandIn:
-        target, allocator = targets.find(arch), None
+        target = targets.find(arch)
 
     twins = [replace(capabilities.describe(arch), device=f"cuda:{index}") for index in (0, 1)]
     monkeypatch.setattr(capabilities, "survey", lambda: capabilities.Survey(twins, {}))
     monkeypatch.setattr(dispatch, "gpu", lambda index: StandIn)
-    monkeypatch.setattr(dispatch, "_site", dispatch._site.__wrapped__)
     chosen = plan.make([arch])
     on_gpu = [job for job in chosen.jobs if job.level == "hardware"]
     assert [(job.device, job.variant) for job in on_gpu] == [("cuda:0", variant) for variant in variants]
