@@ -54,9 +54,10 @@ COPY = """
 struct Args {
   pk::Tensor<pk::uint8, 1> to, from;
   int delay;
-  static constexpr bool pk_waits_in_pipeline = HASTY;  // it has no pipeline, so it then never waits
+  static constexpr bool pk_starts_early = true;
 };
 PK_KERNEL(copy, Args, pk::NoShared, 256, 1) {
+  if (!HASTY) pk::await_earlier_kernels();
   pk::uint32 noise = 1;
   for (int n = 0; n < args.delay; ++n) noise ^= noise << 13, noise ^= noise >> 17;
   if (noise == 0) return;  // never, but the compiler cannot tell
@@ -81,8 +82,8 @@ def test_a_kernel_that_is_launched_early_waits_for_its_inputs(call, gpu):
 
 
 def test_one_that_does_not_wait_would_show(gpu):
-    if pk.probe()[0].lowering != "wgmma":
-        pytest.skip("only Hopper's pipeline can take over the wait")
+    if torch.version.hip or torch.cuda.get_device_capability(gpu) < (9, 0):
+        pytest.skip("kernels start early from Hopper on")
     early, late, seen = (torch.full([8], value, dtype=torch.uint8, device=gpu) for value in (1, 2, 0))
     HASTY_COPY(seen, seen, 0, grid=1)
     refill_slowly([early], [late])

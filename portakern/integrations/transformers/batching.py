@@ -69,7 +69,8 @@ class _Manager(ContinuousBatchingManager):
         resolved = self.continuous_batching_config
         resolved.max_blocks_per_request = width
         if asked.use_async_batching is None:
-            resolved.use_async_batching = any(resolved.cuda_graph_booleans)
+            # Its reset clears the inputs on one stream while the first batch arrives on another, and may clear that.
+            resolved.use_async_batching = False
 
     def switch_to_cb_friendly_attn(self, model: Any, auto_switch_to_flash: bool = False) -> None:
         if _BUILDS_MASKS:

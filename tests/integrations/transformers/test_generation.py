@@ -172,6 +172,8 @@ def test_a_manager_takes_requests_one_by_one_and_can_be_kept(device):
     require_same(batched(runner, persistent=True), theirs)
     manager = runner.init_continuous_batching()
     assert manager.batch_processor is not None
+    if device.type == "cuda":
+        torch.cuda._sleep(500_000_000)  # what the manager's reset queues behind this must not race with the request
     manager.start()
     try:
         manager.add_request(PROMPTS[0], max_new_tokens=NEW)

@@ -205,9 +205,9 @@ def test_flattened_documents_in_a_captured_graph(gpu):
     model, batch, alone = flattened(gpu)
     positions, graph = torch.arange(alone.shape[1], device=gpu)[None], torch.cuda.CUDAGraph()
     with torch.no_grad():
-        model(batch["input_ids"], position_ids=positions)
+        model(batch["input_ids"], position_ids=positions, use_cache=False)
         with torch.cuda.graph(graph):
-            logits = model(batch["input_ids"], position_ids=positions).logits
+            logits = model(batch["input_ids"], position_ids=positions, use_cache=False).logits
     positions.copy_(batch["position_ids"])
     graph.replay()
     require_close(logits, alone)
