@@ -152,8 +152,8 @@ class SimulatedDevice(Device):
     def prepare(self, code: CodeObject) -> tuple[dict[str, Any], set[str]]:
         """Returns the code as the worker takes it, and what had to change. Raises if the simulator cannot run it."""
         program = {"family": FAMILIES[self.target.name], "entry": code.entry, "code_bytes": code.code_bytes}
-        memory, changes = self.worker.ask("prepare", {**program, "code": code.memory, "registers": code.registers})
-        return {**program, "code": memory}, changes
+        prepared, changes = self.worker.ask("prepare", {**program, "code": code.memory, "registers": code.registers})
+        return {**program, **prepared}, changes
 
 
 class SimulatedFunction(Function):

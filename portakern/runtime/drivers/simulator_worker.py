@@ -15,13 +15,18 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 _ALIGNMENT = 4096
-_ZERO, _V0, _V128 = 128, 256, 256 + 128  # operands' codes
+_TTMP12, _ZERO, _LITERAL, _V0, _V128 = 120, 128, 255, 256, 256 + 128  # operands' codes
 _SPARE_ACCUMULATOR = 248  # the last eight registers, which the simulator zeroes
 _SRC2_SHIFT = 50
+_UPPER_LANES = struct.pack("<I", 0xFEDCBA98)  # of the exchange between half-waves
+_MOVED_LITERAL = "v_permlanex16's literal moved to a register"
 _SHARED_BASE = 235  # as a scalar operand
 _S_NOP = struct.pack("<I", 0xBF800000)
-# The simulator has no caches, and lacks the instructions that control them.
-_CACHE_CONTROL = re.compile(r"buffer_(gl[01]_inv|inv|wbl2)|global_(inv|wb|wbinv)")
+_S_MOV_ZERO, _SDST_BITS = 0xBE800180, 0x7F0000  # s_mov_b64, which has one code in all three families
+# What follows s_getpc_b64 in the address of a global: on RDNA 4 a sign extension, and then an addition to each half.
+_ADDS_OFFSET = re.compile(rb"(?:.\x0f.\xbe)?.\xff.\x80(....).\xff.\x82(....)", re.DOTALL)
+# The simulator has no caches and no priorities, and lacks the instructions that control them.
+_NO_EFFECT = re.compile(r"buffer_(gl[01]_inv|inv|wbl2)|global_(inv|wb|wbinv)|s_setprio")
 _UNDECODED = {struct.pack("<Q", 0xE0AC0000): "buffer_gl0_inv", struct.pack("<Q", 0xE0B00000): "buffer_gl1_inv"}
 
 
@@ -42,6 +47,8 @@ def _misreading(instruction: Any, name: str, family: str) -> str | None:
         return "src_shared_base, for flat addresses of LDS"
     if family == "rdna4" and "atomic" in name and getattr(instruction, "th", 0) & 1:
         return "a returned value"
+    if "permlane" in name and _LITERAL in (instruction.src1.offset, instruction.src2.offset):
+        return "a literal"
     if family != "cdna":
         return "a constant accumulator" if "wmma" in name and instruction.src2.offset < _V0 else None
     if name.startswith("flat_"):  # it adds s[0:1] to the address
@@ -58,9 +65,9 @@ def _misreading(instruction: Any, name: str, family: str) -> str | None:
     return None
 
 
-def _prepare(emu: Any, request: dict[str, Any]) -> tuple[bytes, set[str]]:
-    """Returns the code as the simulator can run it, and what had to change."""
-    code, family, changes = bytearray(request["code"]), request["family"], set()
+def _prepare(emu: Any, request: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """Returns the code as the simulator can run it, with the addresses to fill in; and what had to change."""
+    code, family, changes, addresses = bytearray(request["code"]), request["family"], set(), []
     at = request["entry"]
     while at < request["entry"] + request["code_bytes"]:
         data = bytes(code[at : at + 16]).ljust(16, b"\0")
@@ -73,16 +80,32 @@ def _prepare(emu: Any, request: dict[str, Any]) -> tuple[bytes, set[str]]:
             except ValueError as error:
                 raise NotImplementedError(f"the simulator cannot decode an instruction: {error}") from None
             if "wmma" in name and instruction.src2.offset == _ZERO and request["registers"] <= _SPARE_ACCUMULATOR:
-                word = int.from_bytes(data[:8], "little") + (_V0 + _SPARE_ACCUMULATOR - _ZERO << _SRC2_SHIFT)
-                code[at : at + 8] = word.to_bytes(8, "little")
+                code[at : at + 8] = _with_src2(data, _V0 + _SPARE_ACCUMULATOR - _ZERO)
                 changes.add("v_wmma's constant 0 replaced by zeroed registers")
+            elif "permlanex16" in name and instruction.src2.offset == _LITERAL and data[8:12] == _UPPER_LANES:
+                code[at : at + length] = _with_src2(data, _TTMP12 - _LITERAL) + _S_NOP
+                changes.add(_MOVED_LITERAL)
             elif form := _misreading(instruction, name, family):
                 raise NotImplementedError(f"the simulator lacks {name} with {form}")
-        if _CACHE_CONTROL.fullmatch(name):
+        if name == "s_getpc_b64" and (adds := _ADDS_OFFSET.match(request["code"], at + length)):
+            struct.pack_into("<I", code, at, _S_MOV_ZERO | struct.unpack_from("<I", data)[0] & _SDST_BITS)
+            addresses.append((adds.start(1), adds.start(2), at + length + struct.unpack("<q", adds[1] + adds[2])[0]))
+            changes.add("s_getpc_b64 replaced by constants")
+        if _NO_EFFECT.fullmatch(name):
             code[at : at + length] = _S_NOP * (length // len(_S_NOP))
             changes.add(f"{name} replaced by s_nop")
         at += length
-    return bytes(code), changes
+    entry = request["entry"]
+    if _MOVED_LITERAL in changes:  # it starts beyond the image, with s_mov_b32 and a branch to its own start
+        code += bytes(-len(code) % 4) + struct.pack("<I", 0xBE800000 | _TTMP12 << 16 | _LITERAL) + _UPPER_LANES
+        if (words := (entry - len(code)) // 4 - 1) < -(2**15):
+            raise NotImplementedError("the simulator lacks v_permlanex16_b32 with a literal, in so large a kernel")
+        entry, code = len(code) - 8, code + struct.pack("<hH", words, 0xBFA0)
+    return {"code": bytes(code), "entry": entry, "addresses": addresses}, changes
+
+
+def _with_src2(instruction: bytes, step: int) -> bytes:
+    return (int.from_bytes(instruction[:8], "little") + (step << _SRC2_SHIFT)).to_bytes(8, "little")
 
 
 def _launch(emu: Any, request: dict[str, Any]) -> bytes:
@@ -90,6 +113,9 @@ def _launch(emu: Any, request: dict[str, Any]) -> bytes:
     code, tensors, packet, arguments = (Memory(request[part]) for part in ("code", "tensors", "packet", "arguments"))
     for word in request["address_words"]:
         ctypes.c_uint64.from_address(arguments.address + 8 * word).value += tensors.address
+    for low, high, offset in request["addresses"]:
+        for place, shift in ((low, 0), (high, 32)):
+            ctypes.c_uint32.from_address(code.address + place).value = code.address + offset >> shift
     addresses = {"packet": packet.address, "arguments": arguments.address}
     registers = [
         addresses.get(name, 0) >> 32 * n & 0xFFFFFFFF for name, count in request["user_registers"] for n in range(count)

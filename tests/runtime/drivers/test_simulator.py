@@ -9,7 +9,7 @@ from toolchains import require, require_module
 
 import portakern as pk
 from portakern import suite
-from portakern.runtime import dispatch, settings
+from portakern.runtime import dispatch, self_test, settings
 from portakern.runtime.compilers import hiprtc
 from portakern.runtime.drivers import simulator
 from portakern.tools.matrix import plan, runner
@@ -67,6 +67,20 @@ def test_a_kernel_sees_its_geometry(checkout, target):
         args.data[axis] = pk::block_count(axis), args.data[3 + axis] = pk::block_size(axis);"""
     with settings.override(emulate=target, simulator=checkout):
         assert run(body, 6, grid=(2, 3, 1), block=(8, 4, 2)) == [2, 3, 1, 8, 4, 2]
+
+
+@pytest.mark.parametrize("target", simulator.FAMILIES)
+def test_a_kernel_finds_its_globals(checkout, target):
+    body = "static const int table[] = {2, 3, 5, 7, 11, 13, 17, 19}; args.data[0] = table[args.data[0] + 6];"
+    with settings.override(emulate=target, simulator=checkout):
+        assert run(body, 1, block=1) == [17]
+
+
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+def test_the_self_test_passes(checkout, target):
+    with settings.override(emulate=target, simulator=checkout):
+        site = dispatch.site_of(torch.device("cpu"))
+        assert self_test.wrong_answers(site.device, site.target) == []
 
 
 def test_a_missing_instruction_is_named(gfx942):
