@@ -67,7 +67,7 @@ FAULTS = {
         "emptied[at.stage()].wait(",
         "void(",
     ),
-    "no barrier": ("gfx1100", "int8", "common/interleaved_pipeline.h", "    sync_block();", ""),
+    "no barrier": ("gfx1100", "int8", "common/feed_base.h", "    sync_block();", ""),
     "sums not rescaled": ("host", "attention", "lib/online_softmax.h", "x *= scores_scale[at]", "x *= 1"),
     "causal edge off by one": ("host", "attention", "attention/sequences.h", "+ right + 1,", "+ right + 2,"),
     "delta left out": ("host", "attention/gradients", "attention/prepare.h", "C::queries] = delta", "C::queries] = 0"),

@@ -44,7 +44,7 @@ SCALE = """extern "C" __global__ void scale(char tag, float* x, short count, dou
   if (pk::thread_index() < count) x[pk::thread_index()] *= by; }"""
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")  # hip-python keeps the first library that it has called
 def stand_in(tmp_path_factory):
     require_module("hip")
     path = tmp_path_factory.mktemp("torch lib") / "libamdhip64.so.7"
