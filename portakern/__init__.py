@@ -6,7 +6,7 @@ from portakern.nn.gguf_files import from_gguf, read_gguf
 from portakern.ops.attention import attention, scaled_dot_product_attention
 from portakern.ops.attention.merge import merge_attention
 from portakern.ops.attention.rope import rope
-from portakern.ops.int8 import Int8Weight, int8_linear, int8_matmul, quantize
+from portakern.ops.int8 import Int8Weight, PackedWeight, grouped_linear, int8_linear, int8_matmul, quantize
 from portakern.ops.inverse import chunked_inverse
 from portakern.ops.softmax import cross_entropy, log_softmax, softmax
 from portakern.runtime.errors import CompileError, DeviceError, Error, ToolchainError
@@ -20,6 +20,7 @@ __all__ = [
     "Error",
     "Int8Weight",
     "Kernel",
+    "PackedWeight",
     "ToolchainError",
     "attention",
     "chunked_inverse",
@@ -28,6 +29,7 @@ __all__ = [
     "distributed",
     "flash_attn",
     "from_gguf",
+    "grouped_linear",
     "int8_linear",
     "int8_matmul",
     "integrations",

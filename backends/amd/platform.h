@@ -146,6 +146,11 @@ PK_DEVICE int dot_of_bytes(uint32 a, uint32 b, int sum) {
 PK_DEVICE int dot_of_bytes(uint32 a, uint32 b, int sum) { return __builtin_amdgcn_sdot4(a, b, sum, false); }
 #endif
 
+#define PK_HAS_BYTE_SELECT
+PK_DEVICE uint32 select_bytes(uint32 low, uint32 high, uint32 places) {
+  return __builtin_amdgcn_perm(high, low, places);
+}
+
 // A load that some lanes skip would be a branch, so they load these instead.
 #define PK_LOADS_ZEROS
 __attribute__((device, aligned(16), used)) uint32 zero_words[4];

@@ -92,6 +92,14 @@ PK_DEVICE uint32 wave_maximum(uint32 value) { return __reduce_max_sync(~0u, valu
 PK_DEVICE int wave_sum(int value) { return __reduce_add_sync(~0u, value); }
 #endif
 
+#define PK_HAS_BYTE_SELECT
+PK_DEVICE uint32 select_bytes(uint32 low, uint32 high, uint32 places) {
+  uint32 nibbles, selected;  // the instruction takes each place from a nibble
+  asm("prmt.b32 %0, %1, 0, 0x4420;" : "=r"(nibbles) : "r"(places | places >> 4));
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(selected) : "r"(low), "r"(high), "r"(nibbles));
+  return selected;
+}
+
 #define PK_HAS_BYTE_DOT
 PK_DEVICE int dot_of_bytes(uint32 a, uint32 b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));

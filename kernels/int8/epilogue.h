@@ -34,9 +34,9 @@ template <class C, class Team, int Rows, int Cols> class ScaleAndBias {
     }
   }
 
+  // `to` is the output from the job's corner on.
   template <class Tile>
-  PK_DEVICE void write(Team& team, typename C::Columns& columns, const Args& args, const pk::ProductJob& job,
-                       const Tile& sums) const {
+  PK_DEVICE void write(Team& team, typename C::Columns& columns, const pk::View<Output>& to, const Tile& sums) const {
     if (scales) {
       team.sync();  // the last job's are read
       PK_UNROLL for (int n = 0; n < held; ++n)
@@ -49,14 +49,12 @@ template <class C, class Team, int Rows, int Cols> class ScaleAndBias {
       else if constexpr (C::swapped) return pk::fma(float(x) * column[0], row_scale_[at], row_bias_[at]);
       else return pk::fma(float(x) * row_scale_[at], column[0], column[1]);
     };
-    const pk::View<Output> out = args.out.matrix(C::split ? job.split : 0);
     if constexpr (C::swapped) {  // the output is small beside the weights, so single elements will do
-      const auto to = out.from(job.col, job.row);
       team.for_each(sums, [&](auto x, pk::Position at) {
         if (at.col < to.rows && at.row < to.cols) *to.at(at.col, at.row) = pk::convert<Output>(result(x, at));
       });
     } else {
-      team.write(out.from(job.row, job.col), sums, result);
+      team.write(to, sums, result);
     }
   }
 

@@ -55,7 +55,9 @@ template <class C> struct Matmul {
     const auto describe = [&](int number) { return job(args, number); };
     shared.product.run(args.jobs, describe, args.a, args.b, [&](const pk::ProductJob& job, Team& team, auto multiply) {
       const Epilogue epilogue(team, args.epilogue, job);
-      epilogue.write(team, shared.columns, args.epilogue, job, multiply());
+      const auto& sums = multiply();
+      const auto out = args.epilogue.out.matrix(C::split ? job.split : 0);
+      epilogue.write(team, shared.columns, C::swapped ? out.from(job.col, job.row) : out.from(job.row, job.col), sums);
     });
   }
 };

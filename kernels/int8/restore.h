@@ -1,4 +1,4 @@
-// Undoes quantising: applies the scales, or if there are none a factor, and rotates back. A block takes a row.
+// Undoes quantising: applies a factor and any scales, and rotates back. A block takes a row.
 //
 // Config: Input, Output; rotate.
 #pragma once
@@ -29,8 +29,8 @@ template <class C> struct Restore {
     for (int first = 0; first < end; first += pk::block_size() * Run::size) {
       const int col = first + pk::thread_index() * Run::size;
       Run run = Run::load(args.values, row, col);
-      const float scale = args.scales.data && col < end ? *args.scales.at(row, col / args.block_size) : args.factor;
-      PK_UNROLL for (float& value : run.x) value *= scale;
+      const float own = args.scales.data && col < end ? *args.scales.at(row, col / args.block_size) : 1.0f;
+      PK_UNROLL for (float& value : run.x) value *= own * args.factor;
       if (C::rotate) run.rotate();
       Output* const to = args.out.at(row) + col;
       if (col + Run::size <= args.out.size[1] && pk::is_aligned(to, 16)) {

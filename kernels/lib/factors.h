@@ -3,12 +3,13 @@
 //
 //   Source, Rings, Shared     its kernel argument, the rings that it loads, and what else it keeps in shared memory
 //   Element, lines, depth     of what one step multiplies
-//   planes, block, converts   as for QuantizedFactor and ConvertedFactor
+//   planes, block, converts   as for QuantizedFactor and DecodedFactor
 //   has_depth_along_rows      whether the tile that is multiplied is [lines, depth]
 //   all_lines(), all_depth()  the Source's sizes
 //   load(source, line, k, steps, f)   calls f with a walk for each of its rings
 //   matrix<Side, Plane>(rings)        one step's part of it, from its rings' newest tiles
 #pragma once
+#include "lib/weights.h"
 
 namespace pk {
 
@@ -94,42 +95,76 @@ struct QuantizedFactor : Factor<RingType> {
   }
 };
 
-// A right factor that is stored in another form, and becomes one of two Buffers while the other is multiplied.
-// The Decoder is a struct of arguments, with which decoder(tile, row, col, corner) gives the 16-byte vector of a buffer
-// that starts at (row, col). `corner` is that of the stored tile, which is RingType's.
-template <class RingType, class Buffers, class Decoder, bool Transposed = false> struct ConvertedFactor {
-  using Stored = Factor<RingType, Transposed>;
+// A right factor of lib/weights.h, which goes through registers into one of two Buffers while the other is multiplied.
+// With Transposed, its lines are the product's K.
+template <class Weights, class Buffers, bool Transposed = false> struct DecodedFactor {
   using Buffer = Plain<decltype(unevaluated<Buffers&>()[0])>;
   using Element = typename Buffer::Element;
-  using Rings = RingList<RingType>;
+  using Source = Weights;
+  using Rings = RingList<>;
   using Shared = Buffers;
-  static constexpr int lines = Stored::lines, depth = Stored::depth, planes = 1, block = 0;
+  static constexpr int lines = Transposed ? Buffer::cols : Buffer::rows, depth = Buffer::rows * Buffer::cols / lines;
+  static constexpr int planes = 1, block = 0;
   static constexpr bool converts = true, has_depth_along_rows = !Transposed;
 
-  struct Source {
-    PK_FIELDS(typename Stored::Source values; Decoder decoder;)
-  };
-
-  static PK_DEVICE int all_lines(const Source& source) { return Stored::all_lines(source.values); }
-  static PK_DEVICE int all_depth(const Source& source) { return Stored::all_depth(source.values); }
-
-  template <class F> static PK_DEVICE auto load(const Source& source, int line, int k, int steps, F f) {
-    return Stored::load(source.values, line, k, steps, f);
-  }
-
-  template <int Threads, class Readers>
-  static PK_DEVICE void convert(Buffer& to, Readers ring, const Source& source, int line, int k) {
-    constexpr int width = vector_size<Element>, per_row = Buffer::cols / width;
-    const auto first = Transposed ? corner(k, line) : corner(line, k);
-    PK_ROLLED for (uint32 i = thread_index(); i < Buffer::rows * per_row; i += Threads) {
-      const int row = i / per_row, col = i % per_row * width;
-      store_vector(to.at(row, col), source.decoder(ring.tile(), row, col, first));
-    }
-  }
+  static PK_DEVICE int all_lines(const Source& source) { return Transposed ? source.depth() : source.lines(); }
+  static PK_DEVICE int all_depth(const Source& source) { return Transposed ? source.lines() : source.depth(); }
+  template <class F> static PK_DEVICE auto load(const Source&, int, int, int, F f) { return f(); }
 
   static PK_DEVICE decltype(auto) matrix(const Buffer& buffer) {
     return detail::oriented<Side::right, !Transposed>(buffer);
   }
+
+  // A thread's share of one step, on its way.
+  template <int Threads> class Decoder {
+    static constexpr int runs = Weights::runs, span = runs * WeightRun::size, per_row = Buffer::cols / span;
+    static constexpr int pieces = Buffer::rows * per_row, count = ceil_div(pieces, Threads);
+    static constexpr int width = vector_size<Element>;
+
+    struct Piece {
+      typename Weights::template Loaded<runs> loaded;
+      float line_scale;
+    };
+
+    // Calls f(piece, its row and column in a buffer, its line and k in the weights).
+    template <class F> PK_DEVICE void for_each(int k, F f) {
+      PK_UNROLL for (int n = 0; n < count; ++n) {
+        const uint32 number = n * Threads + thread_index() % Threads;
+        const int row = number / per_row, col = number % per_row * span;
+        if (pieces % Threads == 0 || number < pieces)
+          f(pieces_[n], row, col, (Transposed ? k : line_) + row, (Transposed ? line_ : k) + col);
+      }
+    }
+
+    const Weights weights_;
+    const int line_;
+    Piece pieces_[count];
+
+   public:
+    PK_DEVICE Decoder(const Weights& weights, int line) : weights_(weights), line_(line) {}
+
+    // What lies past an end is loaded from the end.
+    PK_DEVICE void fetch(int k) {
+      for_each(k, [&](Piece& piece, int, int, int line, int col) {
+        line = min(line, weights_.lines() - 1), col = min(col, weights_.depth() - span);
+        piece = {weights_.template load<runs>(line, col), weights_.line_scale(line)};
+      });
+    }
+
+    PK_DEVICE void store(Buffer& to, int k) {
+      for_each(k, [&](const Piece& piece, int row, int col, int line, int own_col) {
+        const bool exists = line < weights_.lines() && own_col < weights_.depth();
+        PK_UNROLL for (int n = 0; n < runs; ++n) {
+          WeightRun run = Weights::decode(piece.loaded, own_col, n);
+          run.scale = exists ? run.scale * piece.line_scale : 0.0f, run.offset = exists ? run.offset : 0.0f;
+          PK_UNROLL for (int first = 0; first < run.size; first += width) {
+            const auto floats = Vector<Element, width>::of([&](int e) { return run[first + e]; });
+            store_vector(to.at(row, col + n * run.size + first), floats);
+          }
+        }
+      });
+    }
+  };
 };
 
 }  // namespace pk

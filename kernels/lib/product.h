@@ -1,6 +1,7 @@
 // The main loop of a matrix product, with pluggable factors and epilogue. A job computes one tile of the result.
 #pragma once
 #include "lib/factors.h"
+#include "lib/groups.h"
 
 namespace pk {
 
@@ -9,13 +10,18 @@ struct ProductJob {
   int row, col, split, first_step, steps;
 };
 
+// One whose rows belong to a group, which has a right factor of its own. See lib/groups.h.
+struct GroupedJob : ProductJob { int group, rows; };
+
 namespace detail {
 
-// Rings that all move on together share the first one's barriers.
-template <class TeamType, bool Together, class Rings> struct PipelineOver;
-template <class TeamType, bool Together, class First, class... Rest>
-struct PipelineOver<TeamType, Together, RingList<First, Rest...>> {
-  using type = Pipeline<TeamType, First, Ring<typename Rest::Tile, Rest::stages, Together>...>;
+PK_DEVICE int group_of(const ProductJob&) { return 0; }
+PK_DEVICE int group_of(const GroupedJob& job) { return job.group; }
+
+// The rings all move on together, so they share the first one's barriers.
+template <class TeamType, class Rings> struct PipelineOver;
+template <class TeamType, class First, class... Rest> struct PipelineOver<TeamType, RingList<First, Rest...>> {
+  using type = Pipeline<TeamType, First, Ring<typename Rest::Tile, Rest::stages, true>...>;
 };
 
 template <class PipelineType, class Buffers> struct ProductMemory {
@@ -33,7 +39,7 @@ template <class TeamType, class Left, class Right> class Product {
   static constexpr bool has_blocks = Left::block != 0 || Right::block != 0;
   static constexpr int held = (has_blocks ? 3 : Left::planes) * Left::lines * Right::lines / TeamType::threads;
   using Rings = detail::Joined<typename Left::Rings, typename Right::Rings>;
-  using PipelineType = typename detail::PipelineOver<Holding<TeamType, held>, !Right::converts, Rings>::type;
+  using PipelineType = typename detail::PipelineOver<Holding<TeamType, held>, Rings>::type;
 
  public:
   static constexpr int rows = Left::lines, cols = Right::lines, depth = Left::depth, threads = PipelineType::threads;
@@ -46,14 +52,29 @@ template <class TeamType, class Left, class Right> class Product {
   // There are `splits` jobs for each tile, which share K.
   // Jobs sweep a band of rows column by column, so that those running together share their factors in the cache.
   static PK_DEVICE ProductJob job(uint32 number, const LeftSource& a, const RightSource& b, uint32 splits = 1) {
+    return job(number, ceil_div(Left::all_lines(a), +rows), Right::all_lines(b), Right::all_depth(b), splits);
+  }
+
+  // The same, for a result that is `down` tiles high.
+  static PK_DEVICE ProductJob job(uint32 number, uint32 down, int all_cols, int all_depth, uint32 splits = 1) {
     constexpr uint32 band = 2048 / rows;
-    const uint32 down = ceil_div(Left::all_lines(a), +rows), across = ceil_div(Right::all_lines(b), +cols);
+    const uint32 across = ceil_div(all_cols, +cols);
     number = by_chiplet<64>(number, down * across * splits);  // about as many as a chiplet runs at once
-    const uint32 tile = number / splits, split = number % splits, steps = ceil_div(Right::all_depth(b), +depth);
+    const uint32 tile = number / splits, split = number % splits, steps = ceil_div(all_depth, +depth);
     const uint32 first = tile / (band * across) * band, within = tile - first * across;
     const uint32 height = min(+band, down - first);
     const int begin = steps * split / splits, end = steps * (split + 1) / splits;
     return {int(first + within % height) * rows, int(within / height) * cols, int(split), begin, end - begin};
+  }
+
+  // The same for rows in groups. Each of group_tile()'s slots has a job for each tile across.
+  template <class Offsets>
+  static PK_DEVICE GroupedJob grouped_job(uint32 number, const Jobs& jobs, const Offsets& offsets, int all_rows,
+                                          int all_cols, int all_depth) {
+    ProductJob own = job(number, jobs.count / ceil_div(all_cols, +cols), all_cols, all_depth);
+    const GroupTile tile = group_tile(offsets, all_rows, rows, own.row / rows);
+    own.row = tile.row, own.steps = tile.group < 0 ? 0 : own.steps;
+    return {own, tile.group, tile.rows};
   }
 
   // Calls epilogue(job, team, multiply) for each of this block's jobs. It must call multiply() once, which gives the
@@ -155,12 +176,13 @@ template <class TeamType, class Left, class Right> class Product {
   PK_DEVICE void add_converted(TeamType& team, Sums& sum, Readers rings, const RightSource& b, const Job& job,
                                uint32& conversions) {
     const auto newest = [&]() -> auto& { return memory_.buffers[conversions % 2]; };
+    typename Right::template Decoder<TeamType::threads> decoder(b.group(detail::group_of(job)), job.col);
+    if (job.steps > 0) decoder.fetch(job.first_step * depth);
     const auto convert = [&](int step) {
       ++conversions;
-      right_of(rings).acquire();
       const int k = (job.first_step + step) * depth;
-      Right::template convert<TeamType::threads>(newest(), right_of(rings), b, job.col, k);
-      right_of(rings).release();
+      decoder.store(newest(), k);
+      if (step + 1 < job.steps) decoder.fetch(k + depth);
     };
     const auto multiply = stage(sum, left_of(rings), [&] {
       team.mma(sum, Left::template matrix<Side::left, 0>(left_of(rings)), Right::matrix(newest()));

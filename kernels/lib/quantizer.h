@@ -1,5 +1,6 @@
 // Symmetric int8 quantising to nearest even, and the Hadamard rotation that spreads outliers before it.
 #pragma once
+#include "lib/weights.h"
 
 namespace pk {
 
@@ -24,6 +25,16 @@ struct FloatRun {
       PK_UNROLL for (int i = 0; i < size; ++i)
         run.x[i] = !Whole && col + i < matrix.size[1] ? float(from[i * matrix.stride[1]]) : 0.0f;
     }
+    return run;
+  }
+
+  // The same from packed weights.
+  template <bool = false, class Type, int Alignment>
+  static PK_DEVICE FloatRun load(const PackedWeights<Type, Alignment>& weights, int line, int col) {
+    const int k = min(col, weights.depth() - size);
+    const WeightRun decoded = weights.decode(weights.template load<1>(line, k), k, 0);
+    FloatRun run;
+    PK_UNROLL for (int i = 0; i < size; ++i) run.x[i] = k == col ? decoded[i] : 0.0f;
     return run;
   }
 

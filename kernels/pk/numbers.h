@@ -115,6 +115,18 @@ PK_DEVICE float byte_as_float(uint32 word, int i) {
   return bit_cast<float>(((word ^ 0x80808080u) >> 8 * i & 0xffu) | 0x4b000000u) - 8388736.0f;
 }
 
+// Provisional. For each byte of `places`, which are under 8, that byte of `low` and then `high`.
+PK_DEVICE uint32 select_bytes(uint32 low, uint32 high, uint32 places) {
+#if defined(PK_HAS_BYTE_SELECT)
+  return detail::select_bytes(low, high, places);
+#else
+  uint32 selected = 0;
+  PK_UNROLL for (int shift = 0; shift < 32; shift += 8)
+    selected |= uint32((uint64(high) << 32 | low) >> (places >> shift & 7) * 8 & 0xff) << shift;
+  return selected;
+#endif
+}
+
 // Elements in the widest access that a lane can make.
 template <class T> constexpr int vector_size = 16 / sizeof(T);
 

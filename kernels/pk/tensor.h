@@ -47,6 +47,13 @@ template <class T, int Rank> struct Tensor {
     return data + offset;
   }
 
+  // Provisional. The same, from that index of the first dimension on.
+  PK_DEVICE Tensor from(int64 index) const {
+    Tensor rest = *this;
+    rest.data = at(index), rest.size[0] -= index;
+    return rest;
+  }
+
   // As at(), with the first Dims dimensions counted through by one index.
   template <int Dims> PK_DEVICE T* at_flat(int64 index) const {
     int64 offset = 0;

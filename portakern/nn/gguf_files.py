@@ -1,23 +1,28 @@
-"""Weights from GGUF files. The gguf package reads and decodes them."""
+"""Weights from GGUF files. The gguf package reads them."""
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import re
+from dataclasses import replace
+from types import EllipsisType
 from typing import Any
 
 import numpy
 import torch
 
 from portakern.nn import gguf_header
-from portakern.ops.int8.weight import by_block, check_block, quantize
+from portakern.ops.int8.weight import by_block, check_block, check_weight, quantize
 from portakern.runtime.errors import ToolchainError
-from portakern.weights import Int8Weight
+from portakern.weights import Int8Weight, PackedWeight, packing
 
 # A block of these is 32 small integers after one fp16 scale, which is an Int8Weight's own form.
 _LOSSLESS = ("Q8_0", "Q4_0", "Q5_0")
-TYPES = (*_LOSSLESS, "Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "F16", "BF16", "F32")
+_FLOATS = ("F16", "BF16", "F32")
+TYPES = (*packing.TYPES, *_FLOATS)
+_SLAB_ELEMENTS = 2**22
 
 
 def _gguf() -> Any:
@@ -72,28 +77,55 @@ def _number(reader: Any, key: str) -> int | None:
     return None if field is None else int(field.parts[-1][0])
 
 
-def from_gguf(tensor: Any, *, device: Any = None, block: int | None = 32, rotate: bool = False) -> Int8Weight:
-    """A gguf.ReaderTensor as an int8 weight. Q8_0, Q4_0 and Q5_0 lose nothing with block=32 and no rotation."""
+def from_gguf(
+    tensor: Any, *, device: Any = None, block: int | EllipsisType | None = ..., rotate: bool = False
+) -> Int8Weight | PackedWeight:
+    """A gguf.ReaderTensor of [N, K] or [E, N, K] as a PackedWeight, which loses nothing and has the same size.
+
+    A float tensor becomes an Int8Weight, and so does any given a `block` or `rotate`, as `pk.quantize` takes them.
+    The block is then 32 by default, with which Q8_0, Q4_0 and Q5_0 lose nothing unless they are rotated.
+    """
     gguf = _gguf()
     if not isinstance(tensor, gguf.ReaderTensor):
         raise TypeError(f"tensor must be a gguf.ReaderTensor, got {type(tensor).__name__}")
+    stays_packed, block = block is ... and not rotate, 32 if block is ... else block
     check_block("block", block, optional=True)
     if not tensor.shape.dtype.isnative:
         raise ValueError(f"tensor {tensor.name!r} cannot be read from its file, as {gguf_header.BIG_ENDIAN}")
     kind, shape = tensor.tensor_type.name, [int(size) for size in reversed(tensor.shape)]
     if kind not in TYPES:
         raise ValueError(f"tensor {tensor.name!r} has type {kind}; the supported ones are {', '.join(TYPES)}")
-    if len(shape) != 2:
-        raise ValueError(f"tensor {tensor.name!r} must be a matrix, got shape {shape}")
+    if len(shape) not in (2, 3):
+        raise ValueError(f"tensor {tensor.name!r} must be a matrix, or experts' matrices, got shape {shape}")
     if tensor.data.nbytes != tensor.n_bytes:
         raise ValueError(f"tensor {tensor.name!r} is cut off: it has {tensor.data.nbytes} of {tensor.n_bytes} bytes")
 
-    decoded = numpy.array(gguf.quants.dequantize(tensor.data, tensor.tensor_type), dtype=numpy.float32)
-    floats = torch.from_numpy(decoded).view(shape).to(device)
+    if kind in _FLOATS:
+        decoded = numpy.array(gguf.quants.dequantize(tensor.data, tensor.tensor_type), dtype=numpy.float32)
+        return quantize(torch.from_numpy(decoded).view(shape).to(device), block=block, rotate=rotate)
+    weight = packed(tensor.data, kind, device)
+    if stays_packed:
+        return weight
+    floats = weight.dequantize()
     if kind not in _LOSSLESS or block != 32 or rotate:
         return quantize(floats, block=block, rotate=rotate)
-    block_bytes = gguf.GGML_QUANT_SIZES[tensor.tensor_type][1]
-    stored = numpy.array(tensor.data.reshape(-1, block_bytes)[:, :2]).view("<f2").astype(numpy.float32)
-    scales = torch.from_numpy(stored).view(shape[0], shape[1] // 32).to(device)
-    values = (floats.unflatten(1, (-1, 32)) / scales[..., None]).nan_to_num(0).round().to(torch.int8)
-    return Int8Weight(values.flatten(1), by_block(scales), shape[1], 32)
+    scales = weight.scales.view(torch.float16).float()
+    values = (floats.unflatten(-1, (-1, 32)) / scales[..., None]).nan_to_num(0).round().to(torch.int8)
+    return Int8Weight(values.flatten(-2), by_block(scales), shape[-1], 32)
+
+
+def packed(data: numpy.ndarray, kind: str, device: Any = None) -> PackedWeight:
+    """From a file's bytes [..., N, bytes]. It goes a slab at a time, so it takes little more than the result."""
+    block, rows = packing.TYPES[kind], data.reshape(math.prod(data.shape[:-1]), data.shape[-1])
+    blocks = rows.shape[1] // block.bytes
+    widths = blocks * block.elements * block.bits // 8, blocks * len(block.header)
+    values, scales = (torch.empty(*data.shape[:-1], width, dtype=torch.uint8, device=device) for width in widths)
+    weight = PackedWeight(values, scales, blocks * block.elements, kind)
+    check_weight(weight)
+    is_wide, slab = values.new_zeros((), dtype=torch.bool), max(_SLAB_ELEMENTS // weight.in_features, 1)
+    for first in range(0, 0 if values.is_meta else len(rows), slab):
+        parts = packing.repacked(torch.tensor(rows[first : first + slab], device=values.device), block)
+        for whole, part in zip((values, scales), parts, strict=True):
+            whole.view(len(rows), -1)[first : first + slab] = part
+        is_wide |= packing.may_exceed_fp16(parts[1], block)
+    return replace(weight, is_wide=not values.is_meta and bool(is_wide))

@@ -10,10 +10,11 @@ import torch
 
 from portakern.nn import checkpoint, float_layers
 from portakern.nn.weight_view import WeightView, refuse_edit
-from portakern.ops.int8.linear import int8_linear, mode_for, op
+from portakern.ops.int8.linear import int8_linear, mode_for, op, tensors_of
 from portakern.ops.int8.weight import by_block, check_block, check_weight, quantize
-from portakern.weights import Int8Weight
+from portakern.weights import Int8Weight, PackedWeight, weight_of
 
+_Weight = Int8Weight | PackedWeight
 _Convert = Callable[[torch.Tensor], torch.Tensor]
 
 # For a storage that Module.to has met: what converted it, which view of it that was, and the result.
@@ -23,7 +24,7 @@ _loaded: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
 class Int8Linear(torch.nn.Module):
-    """A frozen int8 weight with a float bias. docs/models.md describes its state_dict."""
+    """A frozen int8 or packed weight with a float bias. docs/models.md describes its state_dict."""
 
     weight_values: torch.Tensor
     weight_scales: torch.Tensor
@@ -34,17 +35,17 @@ class Int8Linear(torch.nn.Module):
     transposed = False  # whether `.weight` is [K, N], as a Conv1D's is
     guarded = True  # whether a model's state_dict gets checkpoint.guard() for this layer
     _captured = False
-    _own_attributes = ("activations", "block", "weight_block", "transposed", "guarded", "_captured")
+    _own_attributes = ("activations", "block", "weight_block", "kind", "is_wide", "transposed", "guarded", "_captured")
 
-    def __init__(
-        self, weight: Int8Weight, bias: Any = None, *, activations: str | None = None, block: int = 128
-    ) -> None:
+    def __init__(self, weight: _Weight, bias: Any = None, *, activations: str | None = None, block: int = 128) -> None:
         super().__init__()
-        check_weight(weight)
+        tensors_of(weight)
+        check_weight(weight, ("N", "K"))
         check_block("block", block)
-        self.activations, self.block = mode_for(weight.rotated, activations), block
+        self.activations, self.block = mode_for(weight, activations), block
         self.out_features, self.in_features = weight.shape
-        self.weight_block = weight.block
+        _, weight_block, _, self.kind, self.is_wide = weight.form
+        self.weight_block = weight_block or None
         self.bias = bias if bias is None or isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias)
         self.register_buffer(checkpoint.VALUES, weight.values)
         self.register_buffer(checkpoint.SCALES, by_block(weight.scales))
@@ -66,7 +67,7 @@ class Int8Linear(torch.nn.Module):
         return cls.replacing(linear, weight, activations=activations, block=block)
 
     @classmethod
-    def replacing(cls, linear: Any, weight: Int8Weight, **options: Any) -> Int8Linear:
+    def replacing(cls, linear: Any, weight: _Weight, **options: Any) -> Int8Linear:
         """A layer with that weight, and all else from `linear`."""
         layer = cls(weight, linear.bias, **options)
         layer._like = layer._like.to(linear.weight.dtype)
@@ -100,7 +101,15 @@ class Int8Linear(torch.nn.Module):
             self._captured = True
         if not isinstance(x, torch.Tensor):
             return int8_linear(x, self.int8_weight, bias, activations=self.activations, block=self.block)
-        form = (self.in_features, self.weight_block or 0, rotated, self.activations, self.block)
+        form = (
+            self.in_features,
+            self.weight_block or 0,
+            rotated,
+            self.activations,
+            self.block,
+            self.kind,
+            self.is_wide,
+        )
         return op.call(x, bias, values, scales, *form)
 
     @property
@@ -108,8 +117,8 @@ class Int8Linear(torch.nn.Module):
         return self._like.shape[1] > 0
 
     @property
-    def int8_weight(self) -> Int8Weight:
-        return Int8Weight(self.weight_values, self.weight_scales, self.in_features, self.weight_block, self.rotated)
+    def int8_weight(self) -> _Weight:
+        return weight_of(self.weight_values, self.weight_scales, *self._format().of_weight)
 
     @property
     def weight(self) -> torch.Tensor:
@@ -126,13 +135,18 @@ class Int8Linear(torch.nn.Module):
 
     @property
     def weight_format(self) -> torch.Tensor:
-        form = checkpoint.Format(self.in_features, self.weight_block, self.rotated, self.activations, self.block)
-        return form.encode()
+        return self._format().encode()
+
+    def _format(self) -> checkpoint.Format:
+        return checkpoint.Format(
+            self.in_features, self.weight_block, self.rotated, self.activations, self.block, self.kind, self.is_wide
+        )
 
     def _take_on(self, form: checkpoint.Format) -> None:
         if form.in_features != self.in_features:
             raise ValueError(f"the weight's K must be {self.in_features}, got {form.in_features}")
         self.weight_block, self.activations, self.block = form.weight_block, form.activations, form.block
+        self.kind, self.is_wide = form.kind, form.is_wide
         if form.rotated != self.rotated:
             self._like = self._like.new_empty(0, int(form.rotated))
 
@@ -147,7 +161,8 @@ class Int8Linear(torch.nn.Module):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
-        return f"{sizes}, activations={self.activations!r}, rotated={self.rotated}"
+        stored = f"kind={self.kind!r}" if self.kind else f"rotated={self.rotated}"
+        return f"{sizes}, activations={self.activations!r}, {stored}"
 
     def _apply(self, fn: _Convert, recurse: bool = True) -> Any:
         """torch would cast the scales, and would give tied layers a weight each."""
@@ -191,10 +206,10 @@ class Int8Linear(torch.nn.Module):
             own = {"bias": self.bias, checkpoint.VALUES: self.weight_values, checkpoint.SCALES: self.weight_scales}
             state.update({prefix + key: tensor for key, tensor in own.items() if tensor is not None})
 
-    def _make_room(self, weight: Int8Weight, call: list[str]) -> None:
+    def _make_room(self, weight: _Weight, call: list[str]) -> None:
         """Keeps the buffers, which a captured graph reads, if they can hold this weight."""
         values, scales = self.weight_values, self.weight_scales
-        fits = (weight.block, weight.rotated) == (self.weight_block, self.rotated)
+        fits = weight.form == self._format().of_weight
         fits &= torch.is_inference_mode_enabled() or not values.is_inference()
         if fits and type(values) is torch.Tensor and not values.is_meta:
             if _loaded.get(values.untyped_storage()) is call:  # a tied layer has just filled them

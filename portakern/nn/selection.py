@@ -14,7 +14,7 @@ import torch
 
 from portakern.nn import float_layers
 from portakern.nn.linear import Int8Linear
-from portakern.ops.int8.linear import mode_for
+from portakern.ops.int8.linear import check_mode
 
 HEAD = "lm_head"  # in `skip`, it stands for the output head whatever its name
 _WRAPPED = ("base_layer", "original_module")  # where PEFT keeps a layer that it has wrapped
@@ -40,7 +40,7 @@ class Options:
             if not isinstance(pattern, str):
                 raise TypeError(f"skip and overrides must name layers by strings, got {type(pattern).__name__}")
         for mode in (activations, *modes.values()):
-            mode_for(rotate, mode)
+            check_mode(mode)
         return cls(activations, bool(rotate), patterns, modes)
 
     def mode(self, name: str) -> str | None:

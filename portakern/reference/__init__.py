@@ -4,7 +4,7 @@ They work in their inputs' dtype. Given float64 they are the truth, and given th
 """
 
 from portakern.reference.attention import attention, merge_attention, scaled_dot_product_attention
-from portakern.reference.int8 import int8_linear, int8_matmul, quantize
+from portakern.reference.int8 import grouped_linear, int8_linear, int8_matmul, quantize
 from portakern.reference.inverse import chunked_inverse
 from portakern.reference.kvcache import flash_attn_with_kvcache
 from portakern.reference.rope import rope
@@ -15,6 +15,7 @@ __all__ = [
     "chunked_inverse",
     "cross_entropy",
     "flash_attn_with_kvcache",
+    "grouped_linear",
     "int8_linear",
     "int8_matmul",
     "log_softmax",

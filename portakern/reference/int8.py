@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
+from portakern.reference import packed
 from portakern.runtime import arrays
-from portakern.weights import Int8Weight
+from portakern.weights import Int8Weight, PackedWeight
 
 
 @arrays.accepted
@@ -57,21 +59,47 @@ def _scaled(values: torch.Tensor, scales: torch.Tensor, block: int | None) -> to
 
 def quantize(w: Any, *, block: int | None = None, rotate: bool = False) -> Int8Weight:
     values, scales = _rounded(torch.as_tensor(w).float(), rotate, block)
-    return Int8Weight(values.to(torch.int8), scales, w.shape[1], block, rotate)
+    return Int8Weight(values.to(torch.int8), scales, w.shape[-1], block, rotate)
+
+
+def _factors(
+    x: torch.Tensor, weight: Int8Weight | PackedWeight, mode: str | None, block: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Activations are always rounded in fp32, as the kernel rounds them; the rest is in x's dtype."""
+    if isinstance(weight, PackedWeight):
+        x = x.float() if weight.is_wide and x.dtype == torch.float16 else x
+        right = exact = packed.dequantized(weight)
+        if mode is None:
+            mode, block = weight.default_mode(x.numel() // x.shape[-1]), 32
+            if mode == "row":  # the gradient still goes through the weights as they are stored
+                left, right = _factors(x.detach(), quantize(exact, rotate=True), mode, block)
+                straight_through = torch.cat([left, x - x.detach()], -1)
+                return straight_through, torch.cat([right, exact.to(x.dtype)], -1)
+    else:
+        right = _scaled(weight.values.double(), weight.scales.double(), weight.block)
+    mode = mode or ("row" if weight.rotated else "block")
+    if mode == "float" or (mode == "15bit" and (isinstance(weight, PackedWeight) or right.dim() == 3)):
+        return _prepared(x.double(), weight.rotated).to(x.dtype), right.to(x.dtype)
+    own_block, largest = {"row": (None, 127), "block": (block, 127), "15bit": (None, 127 * 128)}[mode]
+    values, scales = _rounded(x, weight.rotated, own_block, largest)
+    straight_through = _prepared(x - x.detach(), weight.rotated)
+    return _scaled(values.double(), scales.double(), own_block).to(x.dtype) + straight_through, right.to(x.dtype)
 
 
 @arrays.accepted
 def int8_linear(
-    x: Any, weight: Int8Weight, bias: Any = None, *, activations: str | None = None, block: int = 128
+    x: Any, weight: Int8Weight | PackedWeight, bias: Any = None, *, activations: str | None = None, block: int = 128
 ) -> Any:
-    """Activations are always rounded in fp32, as the kernel rounds them; the rest is in x's dtype."""
-    mode = activations or ("row" if weight.rotated else "block")
-    if mode == "float":
-        left = _prepared(x.double(), weight.rotated).to(x.dtype)
-    else:
-        own_block, largest = {"row": (None, 127), "block": (block, 127), "15bit": (None, 127 * 128)}[mode]
-        values, scales = _rounded(x, weight.rotated, own_block, largest)
-        straight_through = _prepared(x - x.detach(), weight.rotated)
-        left = _scaled(values.double(), scales.double(), own_block).to(x.dtype) + straight_through
-    right = _scaled(weight.values.double(), weight.scales.double(), weight.block).to(x.dtype)
-    return torch.nn.functional.linear(left, right, None if bias is None else bias.to(x.dtype))
+    left, right = _factors(x, weight, activations, block)
+    return linear(left, right, None if bias is None else bias.to(left.dtype)).to(x.dtype)
+
+
+@arrays.accepted
+def grouped_linear(
+    x: Any, weight: Int8Weight | PackedWeight, offsets: Any, bias: Any = None, *, activations: str | None = None
+) -> Any:
+    left, right = _factors(x, weight, activations, 128)
+    out, ends = left[:, :0].sum(1, keepdim=True).repeat(1, right.shape[1]), offsets.clamp(0, len(x)).cummax(0).values
+    for expert, (begin, end) in enumerate(itertools.pairwise(ends.tolist())):
+        out[begin:end] = linear(left[begin:end], right[expert], None if bias is None else bias[expert].to(left.dtype))
+    return out.to(x.dtype)

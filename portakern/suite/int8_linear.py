@@ -39,7 +39,7 @@ def rotating(trial: Trial, K: int) -> None:
     trial.within(error_share(ours.dequantize(), stood_for[0], stood_for[1]))
 
 
-def _on_the_grid(trial: Trial, M: int, K: int, dtype: torch.dtype) -> torch.Tensor:
+def on_the_grid(trial: Trial, M: int, K: int, dtype: torch.dtype) -> torch.Tensor:
     """Activations whose rotation lies far from every tie, so that all implementations round it alike."""
     whole = trial.integers(M, K, low=-60, high=60).float()
     whole[:, ::32] = 127
@@ -51,7 +51,7 @@ def linear(
     rotate: bool = False, gradients: bool = False, **options: Any,
 ) -> None:  # fmt: skip
     weight = quantize(trial.normal(N, K, dtype=FP32, scale=K**-0.5), block=weight_block, rotate=rotate)
-    x = _on_the_grid(trial, M, K, dtype) if rotate else trial.normal(M, K, dtype=dtype)
+    x = on_the_grid(trial, M, K, dtype) if rotate else trial.normal(M, K, dtype=dtype)
     compare = trial.compare_gradients if gradients else trial.compare
     compare(int8_linear, x, weight, trial.normal(N, dtype=dtype), **options)
 

@@ -9,6 +9,7 @@ import torch
 from portakern.ops.family import HALVES, LENGTHS, Calls, Example, Family
 from portakern.ops.int8 import linear, matmul, quantizing
 from portakern.ops.plan import Plan
+from portakern.weights import Int8Weight, PackedWeight, packing
 
 BF16, INT8 = torch.bfloat16, torch.int8
 _LAYERS = ((4096, 4096), (1024, 4096), (14336, 4096), (4096, 14336))  # Llama 3 8B's
@@ -24,7 +25,20 @@ def _layer(
 ) -> Calls:  # fmt: skip
     def call(plan: Plan) -> None:
         values, _, scales = quantizing.quantized(plan, plan.empty((N, K), dtype), weight_block, True)
-        linear.apply(plan, plan.empty((M, K), dtype), None, values, scales.T, K, weight_block, True, mode, block)
+        weight = Int8Weight(values, scales.T, K, weight_block or None, True)
+        linear.multiply(plan, plan.empty((M, K), dtype), weight, None, mode, block)
+
+    return call
+
+
+def _packed(kind: str, M: int, experts: tuple[int, ...] = (), N: int = 14336, K: int = 4096) -> Calls:
+    def call(plan: Plan) -> None:
+        block = packing.TYPES[kind]
+        widths = K * block.bits // 8, K // block.elements * len(block.header)
+        values, scales = (plan.empty((*experts, N, width), torch.uint8) for width in widths)
+        offsets = plan.empty((experts[0] + 1,), torch.int32) if experts else None
+        weight = PackedWeight(values, scales, K, kind)
+        linear.multiply(plan, plan.empty((M, K), BF16), weight, None, linear.BY_ROWS, 128, offsets)
 
     return call
 
@@ -48,8 +62,14 @@ FAMILY = Family(
         "blocks of 32": Example("int8_matmul", _layer("block", block=32, weight_block=32), INT8),
         "15bit": Example("int8_matmul", _layer("15bit"), INT8),
         "float activations": Example("int8_float_matmul", _layer("float"), BF16),
+        "Q4_K, M=1": Example("int8_few_rows", _packed("Q4_K", 1)),
+        "Q6_K, M=8": Example("int8_few_rows", _packed("Q6_K", 8)),
+        "Q4_K, M=64": Example("int8_float_matmul", _packed("Q4_K", 64), BF16),
+        "IQ4_XS to int8": Example("int8_unpack", _packed("IQ4_XS", 4096)),
+        "MXFP4 experts, M=8": Example("int8_few_rows", _packed("MXFP4", 8, (8,))),
+        "experts": Example("int8_grouped_matmul", _packed("Q4_K", 8192, (8,)), INT8),
     },
     _usual_calls,
-    suite=["portakern.suite.int8", "portakern.suite.int8_linear"],
+    suite=["portakern.suite.int8", "portakern.suite.int8_linear", "portakern.suite.packed"],
     bench=["portakern.tools.bench.int8"],
 )

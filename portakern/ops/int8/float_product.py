@@ -1,76 +1,122 @@
-"""Floats times int8 weights: a layer whose activations stay floats, and any layer's gradient to its input."""
+"""Floats times quantised weights: a layer whose activations stay floats, and any layer's gradient to its input."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from portakern.ops import templates
 from portakern.ops.int8 import quantizing
+from portakern.ops.int8.stored import Stored, grouping, slots, stored
 from portakern.ops.op import Op
-from portakern.ops.operands import as_source, reshaped
+from portakern.ops.operands import as_source, contiguous, reshaped
 from portakern.ops.plan import Plan
-from portakern.ops.shared_memory import tile, total_bytes
+from portakern.ops.shared_memory import first_that_fits, tile, total_bytes
 from portakern.ops.sizes import ceil_div
-from portakern.runtime.targets import KIB
-from portakern.weights import Int8Weight
+from portakern.runtime.dispatch import Site
+from portakern.weights import weight_of
 
-_COLS, _NARROW_COLS, _TALL_ROWS, _LOW_ROWS = 128, 32, 256, 64
 _FP16_HEADROOM = 16.0  # a rotation can make an element sqrt(128) times as large
+_BUSY_SHARE = 0.75  # of the multiprocessors; narrower tiles would keep more at work, but each reads all of x
+
+
+class _Tiles(NamedTuple):
+    rows: int
+    cols: int
+    depth: int
+    wave_rows: int
+    wave_cols: int
+    stages: int
+
+
+def _tilings(site: Site, dtype: torch.dtype, rows_of_group: int, groups: int, N: int) -> Iterator[_Tiles]:
+    """The best first."""
+
+    def fills_device(rows: int, cols: int) -> bool:
+        return groups * ceil_div(rows_of_group, rows) * ceil_div(N, cols) >= _BUSY_SHARE * site.device.multiprocessors
+
+    target, depth = site.target, 128 // dtype.itemsize
+    if target.asynchronous_products and dtype.itemsize == 2:
+        for rows in (256, 128):
+            if rows_of_group > rows // 2 and fills_device(rows, 128):
+                yield _Tiles(rows, 128, 64, 8, 1, 3)
+        if fills_device(64, 128):
+            yield _Tiles(64, 128, 128, 4, 2, 4)
+        yield _Tiles(64, 64 if fills_device(64, 64) else 32, 256, 4, 2, 3)
+        yield _Tiles(64, 32, depth, 4, 1, 2)
+        return
+    stages = 1 if target.prefetches_in_registers else 2
+    rows, waves = (32, (2, 2)) if rows_of_group <= 32 else (64, (4, 1) if target.bulky_operands else (2, 2))
+    if fills_device(rows, 128) and not target.bulky_operands and dtype.itemsize == 2:
+        yield _Tiles(rows, 128, depth, *waves, stages)
+    yield _Tiles(rows, 64, depth, *waves, stages)
 
 
 def _launch(
-    plan: Plan, out: torch.Tensor, x: torch.Tensor, weight: Int8Weight, transposed: bool, bias: Any = None,
+    plan: Plan, out: torch.Tensor, x: torch.Tensor, weight: Stored, offsets: Any, transposed: bool, bias: Any = None,
     factor: float = 1.0,
 ) -> None:  # fmt: skip
     target, element, (M, N) = plan.site.target, x.dtype, out.shape
-    tall_jobs = ceil_div(M, _TALL_ROWS) * ceil_div(N, _COLS)
-    is_tall = transposed or (M > _LOW_ROWS and tall_jobs >= plan.site.device.multiprocessors // 2)
-    if target.asynchronous_products and element.itemsize == 2 and target.shared_limit >= 192 * KIB:
-        rows, depth, waves, stages = (_TALL_ROWS, 64, 8, 3) if is_tall else (_LOW_ROWS, 128, 4, 4)
-    else:
-        rows, depth, waves, stages = _LOW_ROWS, 64 // element.itemsize, 4, 1 if target.prefetches_in_registers else 2
-    cols, depth = _COLS if is_tall else _NARROW_COLS, depth if transposed else max(depth, 32)
-    sides = (depth, cols) if transposed else (cols, depth)
-    parts = {
-        "left_ring": tile(element, rows, depth).ring(stages),
-        "weight_ring": tile(torch.int8, *sides).ring(stages),
-        "buffers": tile(element, *sides).array(2),
-    }
+
+    def config(tiles: _Tiles) -> dict[str, Any]:
+        sides = (tiles.depth, tiles.cols) if transposed else (tiles.cols, tiles.depth)
+        left, buffers = tile(element, tiles.rows, tiles.depth).ring(tiles.stages), tile(element, *sides).array(2)
+        size = total_bytes([left, buffers], tiles.wave_rows * tiles.wave_cols, target)
+        team = {"wave_rows": tiles.wave_rows, "wave_cols": tiles.wave_cols}
+        return {"left_ring": left, "buffers": buffers, **team, "shared_bytes": size}
+
+    groups = max(min(len(weight.values), M), 1)
+    tilings = _tilings(plan.site, element, ceil_div(M, groups), groups, N)
+    tiles = first_that_fits(tilings, lambda tiles: config(tiles)["shared_bytes"], target)
     kernel = templates.kernel(
-        "int8/float_matmul", output=out.dtype, bias=torch.float32 if bias is None else bias.dtype, **parts,
-        transposed=transposed, wave_rows=waves, shared_bytes=total_bytes(parts.values(), waves, target),
+        "int8/float_matmul", weights=weight.type, output=out.dtype, bias=torch.float32 if bias is None else bias.dtype,
+        transposed=transposed, **grouping(offsets), **config(tiles),
     )  # fmt: skip
     plan.launch(
-        kernel, x=as_source(plan, x), values=as_source(plan, weight.values), scales=weight.scales,
-        block_size=weight.block or max(weight.values.shape[1], 1), bias=bias, out=out, factor=factor,
-        jobs=ceil_div(M, rows) * ceil_div(N, cols),
+        kernel, x=as_source(plan, x), values=weight.values, scales=weight.scales, bias=bias, offsets=offsets, out=out,
+        factor=factor, jobs=slots(M, tiles.rows, offsets) * ceil_div(N, tiles.cols),
     )  # fmt: skip
 
 
-def multiply(plan: Plan, x: torch.Tensor, weight: Int8Weight, bias: Any, shape: tuple[int, ...]) -> torch.Tensor:
-    """For a matrix x. Against a rotated weight it is rotated too, and rounded to its own dtype again."""
-    (N, depth), headroom = weight.values.shape, _FP16_HEADROOM if weight.rotated and x.dtype == torch.float16 else 1.0
-    if weight.rotated:
-        x = quantizing.restore(plan, plan.empty((len(x), depth), x.dtype), x, True, factor=1 / headroom)
-    out = plan.empty(shape, x.dtype)
-    _launch(plan, out.view(len(x), N), x, weight, False, bias, headroom)
-    return out
+def multiply(
+    plan: Plan, out: torch.Tensor, x: torch.Tensor, weight: Stored, bias: Any, offsets: Any, block: int | None,
+    is_wide: bool,
+) -> None:  # fmt: skip
+    """Given a block, or 0 for the row, x is first rounded to int8. Against a rotated weight it is rotated too."""
+    dtype = _element(x.dtype, is_wide)
+    headroom = _FP16_HEADROOM if weight.rotated and dtype == torch.float16 else 1.0
+    if block is not None:
+        values, _, scales = quantizing.quantized(plan, x, block, weight.rotated)
+        x = plan.empty(values.shape, dtype)
+        quantizing.restore(plan, x, values, False, scales.T[: len(x)], block, 1 / headroom)
+    elif weight.rotated:
+        x = quantizing.restore(plan, plan.empty((len(x), weight.depth), dtype), x, True, factor=1 / headroom)
+    _launch(plan, out, x if x.dtype == dtype else contiguous(plan, x, dtype), weight, offsets, False, bias, headroom)
 
 
-def _plan_gradient(plan: Plan, upstream: Any, values: Any, scales: Any, depth: int, block: int, rotated: bool) -> Any:
+def _element(dtype: torch.dtype, is_wide: bool) -> torch.dtype:
+    return torch.float32 if is_wide and dtype == torch.float16 else dtype
+
+
+def _plan_gradient(plan: Plan, upstream: Any, values: Any, scales: Any, depth: int, *form_and_offsets: Any) -> Any:
+    block, rotated, kind, is_wide, offsets = form_and_offsets
     rows, out = math.prod(upstream.shape[:-1]), plan.empty((*upstream.shape[:-1], depth), upstream.dtype)
+    weight = stored(plan, weight_of(values, scales, depth, block, rotated, kind))
     # A rotated weight gives a rotated gradient, which stays in fp32 until it is rotated back.
-    written = plan.empty((rows, values.shape[1]), torch.float32) if rotated else out.view(rows, depth)
-    weight = Int8Weight(values, scales, depth, block or None, rotated)
-    _launch(plan, written, reshaped(plan, upstream, (rows, len(values))), weight, True)
+    written = plan.empty((rows, weight.depth), torch.float32) if rotated else out.view(rows, depth)
+    upstream, dtype = reshaped(plan, upstream, (rows, weight.lines)), _element(upstream.dtype, is_wide)
+    _launch(
+        plan, written, upstream if upstream.dtype == dtype else contiguous(plan, upstream, dtype), weight, offsets, True
+    )
     return quantizing.restore(plan, out, written, True) if rotated else out
 
 
 gradient = Op(
-    "int8_gradient(Tensor upstream, Tensor values, Tensor scales, SymInt depth, int block, bool rotated) -> Tensor",
+    "int8_gradient(Tensor upstream, Tensor values, Tensor scales, SymInt depth, int block, bool rotated, "
+    "str? kind=None, bool? is_wide=None, Tensor? offsets=None) -> Tensor",
     _plan_gradient,
     lambda upstream, values, scales, depth, *_: upstream.new_empty((*upstream.shape[:-1], depth)),
 )

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from portakern.ops import partial_sums, templates
+from portakern.ops.int8.stored import slots
 from portakern.ops.plan import Plan
 from portakern.ops.shared_memory import (
     NOTHING,
@@ -249,3 +250,19 @@ def multiply(plan: Plan, operands: Operands, form: Form, shape: Sequence[int], o
     named: dict[str, Any] = dict(zip(_SWAPPED_NAMES if choice.swapped else _NAMES, operands, strict=True))
     plan.launch(choice.kernel(output, bias), **named, b_high=None, out=parts, jobs=choice.jobs)
     return partial_sums.summed(plan, parts.transpose(0, 1), shape, output) if choice.splits > 1 else written
+
+
+def multiply_groups(plan: Plan, operands: Operands, offsets: Any, shape: Sequence[int], output: torch.dtype) -> Any:
+    """With a scale for each row. b, its scales and the bias have each group's rows in turn."""
+    (M, N), K, groups = shape, operands.a.shape[1], max(len(offsets) - 1, 1)
+    tiles = _choice(plan.site, round_up(max(ceil_div(M, groups), 1), 64), N * groups, K, Form()).tiles
+    out, bias = plan.empty(shape, output), torch.float32 if operands.bias is None else operands.bias.dtype
+    kernel = templates.kernel(
+        "int8/grouped_matmul", output=output, bias=bias, offset=offsets.dtype, split=False, swapped=False,
+        **tiles.config(Form(), plan.site.target),
+    )  # fmt: skip
+    plan.launch(
+        kernel, a=operands.a, b=operands.b, scale_a=operands.scale_a, scale_b=operands.scale_b, bias=operands.bias,
+        out=out[None], offsets=offsets, jobs=slots(M, tiles.rows, offsets) * ceil_div(N, tiles.cols),
+    )  # fmt: skip
+    return out

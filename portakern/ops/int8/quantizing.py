@@ -34,7 +34,7 @@ class _Share(NamedTuple):
     most_threads: int
 
 
-def _wide_share(site: dispatch.Site, runs: int, block: int) -> _Share:
+def wide_share(site: dispatch.Site, runs: int, block: int) -> _Share:
     held = 1 if block else min(ceil_div(runs, _USUAL_THREADS), _MOST_RUNS_HELD)
     most = min(_MOST_THREADS, site.device.most_threads)
     return _Share(1, min(round_up(ceil_div(runs, held), site.target.wave_size), most), held, most)
@@ -58,7 +58,7 @@ def quantized(
     scales = plan.empty((ceil_div(depth, block), round_up(rows, 4)) if block else (1, rows), torch.float32)
 
     runs = max(ceil_div(depth, RUN), 1)
-    share = _narrow_share(site, runs) or _wide_share(site, runs, block)
+    share = _narrow_share(site, runs) or wide_share(site, runs, block)
     kernel = templates.kernel(
         "int8/quantize", element=x.dtype, rotate=rotate, block=block, high_plane=high_plane,
         threads=share.most_threads, row_threads=share.row_threads if share.rows > 1 else 0, held=share.held,
@@ -77,7 +77,7 @@ def restore(
     plan: Plan, out: torch.Tensor, values: torch.Tensor, rotate: bool, scales: Any = None, block: int = 0,
     factor: float = 1.0,
 ) -> torch.Tensor:  # fmt: skip
-    """Fills `out` with the first columns of the values times their scales, or else `factor`, and rotated back."""
+    """Fills `out` with the first columns of the values times `factor` and any scales, and rotated back."""
     plan.launch(
         templates.kernel("int8/restore", input=values.dtype, output=out.dtype, rotate=rotate), values=values,
         scales=scales, out=out.view(len(values), out.shape[-1]), block_size=block or max(values.shape[1], 1),

@@ -2,33 +2,49 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from portakern.ops import checks
-from portakern.ops.int8 import quantizing
+from portakern.ops.int8 import quantizing, stored
 from portakern.ops.int8.product import OVERFLOWING_DEPTH
 from portakern.ops.op import Op
-from portakern.ops.operands import contiguous
+from portakern.ops.operands import contiguous, reshaped
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
 from portakern.runtime import arrays
-from portakern.weights import Int8Weight
+from portakern.weights import Int8Weight, PackedWeight, packing, weight_of
 
 
-def check_weight(weight: Int8Weight) -> None:
-    """Raises unless its fields fit together."""
-    check_block("weight.block", weight.block, optional=True)
-    checks.tensor("weight.values", weight.values, (torch.int8,))
-    checks.tensor("weight.scales", weight.scales, (torch.float32,))
-    depth = quantizing.padded_depth(weight.in_features, weight.rotated)
-    rows, blocks = weight.values.shape[0], ceil_div(depth, weight.block) if weight.block else 1
-    for name, tensor, shape in (("values", weight.values, [rows, depth]), ("scales", weight.scales, [rows, blocks])):
-        if list(tensor.shape) != shape:
+def check_weight(weight: Int8Weight | PackedWeight, dimensions: Sequence[str] | None = None) -> None:
+    """Raises unless its fields fit together. By default it may be a matrix or experts."""
+    if isinstance(weight, PackedWeight):
+        if weight.kind not in packing.TYPES:
+            raise ValueError(f"weight.kind must be one of {', '.join(packing.TYPES)}, got {weight.kind!r}")
+        kind, depth, dtypes = packing.TYPES[weight.kind], weight.in_features, (torch.uint8, torch.uint8)
+        if depth < 1 or depth % kind.elements:
+            raise ValueError(f"a {weight.kind} weight's K must be a positive multiple of {kind.elements}, got {depth}")
+        widths = depth * kind.bits // 8, depth // kind.elements * len(kind.header)
+    else:
+        check_block("weight.block", weight.block, optional=True)
+        depth, dtypes = quantizing.padded_depth(weight.in_features, weight.rotated), (torch.int8, torch.float32)
+        widths = depth, ceil_div(depth, weight.block) if weight.block else 1
+    for name, tensor, dtype, width in zip(
+        ("values", "scales"), (weight.values, weight.scales), dtypes, widths, strict=True
+    ):
+        checks.tensor(f"weight.{name}", tensor, (dtype,))
+        if list(tensor.shape) != (shape := [*weight.values.shape[:-1], width]):
             raise ValueError(f"weight.{name} must have shape {shape}, got {list(tensor.shape)}")
-    _check_size("weight", rows, weight.in_features)
+    checks.rank("weight", weight.values, dimensions or _dimensions(weight.values))
+    _check_size("weight", math.prod(weight.shape[:-1]), weight.in_features)
     checks.same_device(values=weight.values, scales=weight.scales)
+
+
+def _dimensions(tensor: torch.Tensor) -> tuple[str, ...]:
+    return ("E", "N", "K") if tensor.dim() > 2 else ("N", "K")
 
 
 def _check_size(name: str, rows: int, depth: int) -> None:
@@ -43,12 +59,12 @@ def check_block(name: str, block: Any, optional: bool = False) -> None:
 
 
 def by_block(scales: torch.Tensor) -> torch.Tensor:
-    """The same [N, blocks] scales, laid out as the product loads them."""
-    return scales.T.contiguous().T
+    """The same [N, blocks] scales, laid out as the product loads them. Any others stay as they are."""
+    return scales.T.contiguous().T if scales.dim() == 2 and scales.is_floating_point() else scales
 
 
 def quantize(w: Any, *, block: int | None = None, rotate: bool = False) -> Int8Weight:
-    """Quantises a float [N, K] matrix symmetrically, to nearest even.
+    """Quantises a float [N, K] matrix, or experts' [E, N, K], symmetrically, to nearest even.
 
     Args:
         block: how many elements along K share a scale: 32, 128, or None for the whole row.
@@ -58,11 +74,13 @@ def quantize(w: Any, *, block: int | None = None, rotate: bool = False) -> Int8W
         with arrays.stream_of(w):
             return quantize(arrays.to_tensor("w", w), block=block, rotate=rotate)
     checks.tensor("w", w, checks.FLOATS)
-    checks.rank("w", w, ("N", "K"))
+    checks.rank("w", w, _dimensions(w))
     check_block("block", block, optional=True)
-    _check_size("w", *w.shape)
-    values, scales = _quantize_op.call(w.detach(), block or 0, bool(rotate))
-    return Int8Weight(values, scales, w.shape[1], block, bool(rotate))
+    _check_size("w", math.prod(w.shape[:-1]), w.shape[-1])
+    values, scales = _quantize_op.call(w.detach().flatten(0, -2), block or 0, bool(rotate))
+    if w.dim() == 3:
+        values, scales = values.unflatten(0, w.shape[:2]), scales.contiguous().unflatten(0, w.shape[:2])
+    return Int8Weight(values, scales, w.shape[-1], block, bool(rotate))
 
 
 def _plan_quantize(plan: Plan, w: torch.Tensor, block: int, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -70,8 +88,12 @@ def _plan_quantize(plan: Plan, w: torch.Tensor, block: int, rotate: bool) -> tup
     return values, contiguous(plan, scales[:, : len(w)]).T
 
 
-def _plan_dequantize(plan: Plan, values: Any, scales: Any, block: int, rotated: bool, depth: int) -> torch.Tensor:
-    return quantizing.restore(plan, plan.empty((len(values), depth), torch.float32), values, rotated, scales, block)
+def _plan_dequantize(plan: Plan, values: Any, scales: Any, block: int, rotated: bool, depth: int, kind: Any) -> Any:
+    if kind is not None:
+        return stored.unpacked(plan, PackedWeight(values, scales, depth, kind), torch.float32)[0]
+    out, rows = plan.empty((*values.shape[:-1], depth), torch.float32), math.prod(values.shape[:-1])
+    values, scales = (reshaped(plan, x, (rows, x.shape[-1])) for x in (values, scales))
+    return quantizing.restore(plan, out, values, rotated, scales, block)
 
 
 def _fake_quantize(w: torch.Tensor, block: int, rotate: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -82,10 +104,12 @@ def _fake_quantize(w: torch.Tensor, block: int, rotate: bool) -> tuple[torch.Ten
 
 _quantize_op = Op("quantize(Tensor w, int block, bool rotate) -> (Tensor, Tensor)", _plan_quantize, _fake_quantize)
 Op(
-    "dequantize(Tensor values, Tensor scales, int block, bool rotated, SymInt depth) -> Tensor",
+    "dequantize(Tensor values, Tensor scales, int block, bool rotated, SymInt depth, str? kind=None) -> Tensor",
     _plan_dequantize,
-    lambda values, scales, block, rotated, depth: scales.new_empty((values.shape[0], depth)),
-    check=lambda values, scales, block, rotated, depth: check_weight(
-        Int8Weight(values, scales, depth, block or None, rotated)
+    lambda values, scales, block, rotated, depth, kind: scales.new_empty(
+        (*values.shape[:-1], depth), dtype=torch.float32
+    ),
+    check=lambda values, scales, block, rotated, depth, kind: check_weight(
+        weight_of(values, scales, depth, block, rotated, kind)
     ),
 )

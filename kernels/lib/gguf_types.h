@@ -1,0 +1,141 @@
+// GGUF's types of block. An element is a small code, and stands for scale x (code - zero) + offset. Each type has:
+//
+//   block, header_bytes   the elements in a block, and the bytes of its scales, which are as in the file
+//   low_bits, high_bits   of a code's two parts
+//   zero, has_offset      whether `zero` or the offset is ever other than 0
+//   load(header, pair)    what a Header needs of the block's runs 2 pair and 2 pair + 1, which have 16 elements each
+//   scale(Header, run)    that run's scale and offset
+//   values(codes)         a word's four codes as signed bytes
+#pragma once
+
+namespace pk::gguf {
+
+struct Scale { float scale, offset; };
+
+namespace detail {
+
+template <class T> PK_DEVICE T read(const uint8* from) { return *reinterpret_cast<const T*>(from); }
+PK_DEVICE float low_half(uint32 word) { return float(bit_cast<half>(uint16(word))); }
+PK_DEVICE float high_half(uint32 word) { return low_half(word >> 16); }
+// For a whole number under 128.
+PK_DEVICE float small(uint32 number) { return byte_as_float(number, 0); }
+
+// Entry `code` of a table of 16 bytes, for each of a word's four codes.
+PK_DEVICE uint32 look_up(uint32 codes, uint32 a, uint32 b, uint32 c, uint32 d) {
+  const uint32 within = codes & 0x07070707u, is_late = (codes >> 3 & 0x01010101u) * 0xffu;
+  return (select_bytes(a, b, within) & ~is_late) | (select_bytes(c, d, within) & is_late);
+}
+
+template <int Block, int HeaderBytes, int Bits, int Zero, bool HasOffset = Zero != 0> struct Type {
+  static constexpr int block = Block, header_bytes = HeaderBytes, zero = Zero;
+  static constexpr int low_bits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, high_bits = Bits - low_bits;
+  static constexpr bool has_offset = HasOffset;
+  static PK_DEVICE uint32 values(uint32 codes) { return codes; }
+};
+
+template <int Bits, int Zero> struct OneScale : Type<32, 2, Bits, Zero> {
+  using Header = uint16;
+  static PK_DEVICE Header load(const uint8* header, int) { return read<uint16>(header); }
+  static PK_DEVICE Scale scale(Header d, int) { return {low_half(d), 0.0f}; }
+};
+
+template <int Bits> struct ScaleAndOffset : Type<32, 4, Bits, 0, true> {
+  using Header = uint32;
+  static PK_DEVICE Header load(const uint8* header, int) { return read<uint32>(header); }
+  static PK_DEVICE Scale scale(Header both, int) { return {low_half(both), high_half(both)}; }
+};
+
+// Two halves, and then 6 bits of scale and 6 of offset for each pair. The last four pairs' are spread over spare bits.
+template <int Bits> struct SixBitScales : Type<256, 16, Bits, 0, true> {
+  using Header = Vector<uint8, 16>;
+  static PK_DEVICE Header load(const uint8* header, int) { return load_vector<16>(header); }
+  static PK_DEVICE Scale scale(const Header& h, int run) {
+    const int shift = run / 2 % 4 * 8;
+    const uint32 a = h.word[1] >> shift, b = h.word[2] >> shift, c = h.word[3] >> shift;
+    const uint32 scale = run < 8 ? a & 63 : (c & 15) | (a >> 2 & 48);
+    const uint32 offset = run < 8 ? b & 63 : (c >> 4 & 15) | (b >> 2 & 48);
+    return {low_half(h.word[0]) * small(scale), -high_half(h.word[0]) * small(offset)};
+  }
+};
+
+struct NonLinear {
+  static PK_DEVICE uint32 values(uint32 codes) {
+    return look_up(codes, 0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u);
+  }
+};
+
+}  // namespace detail
+
+using Q4_0 = detail::OneScale<4, 8>;
+using Q5_0 = detail::OneScale<5, 16>;
+using Q8_0 = detail::OneScale<8, 0>;
+using Q4_1 = detail::ScaleAndOffset<4>;
+using Q5_1 = detail::ScaleAndOffset<5>;
+using Q4_K = detail::SixBitScales<4>;
+using Q5_K = detail::SixBitScales<5>;
+
+// Two halves, which the file has last, and then four bits of scale and four of offset for each run.
+struct Q2_K : detail::Type<256, 20, 2, 0, true> {
+  struct Header { uint16 runs; uint32 halves; };
+  static PK_DEVICE Header load(const uint8* header, int pair) {
+    return {detail::read<uint16>(header + 4 + 2 * pair), detail::read<uint32>(header)};
+  }
+  static PK_DEVICE Scale scale(Header h, int run) {
+    const uint32 own = h.runs >> run % 2 * 8;
+    return {detail::low_half(h.halves) * detail::small(own & 15),
+            -detail::high_half(h.halves) * detail::small(own >> 4 & 15)};
+  }
+};
+
+// The low four bits of each run's scale, then the high two, and then a half.
+struct Q3_K : detail::Type<256, 14, 3, 4> {
+  struct Header { uint16 low, high, d; };
+  static PK_DEVICE Header load(const uint8* header, int pair) {
+    using detail::read;
+    return {read<uint16>(header + pair % 4 * 2), read<uint16>(header + 8 + pair % 2 * 2), read<uint16>(header + 12)};
+  }
+  static PK_DEVICE Scale scale(Header h, int run) {
+    const uint32 low = h.low >> (run % 2 * 8 + run / 8 * 4) & 15, high = h.high >> (run % 2 * 8 + run / 4 * 2) & 3;
+    return {detail::low_half(h.d) * (detail::small(low | high << 4) - 32.0f), 0.0f};
+  }
+};
+
+// A signed byte for each run, and then a half.
+struct Q6_K : detail::Type<256, 18, 6, 32> {
+  struct Header { uint16 runs, d; };
+  static PK_DEVICE Header load(const uint8* header, int pair) {
+    return {detail::read<uint16>(header + 2 * pair), detail::read<uint16>(header + 16)};
+  }
+  static PK_DEVICE Scale scale(Header h, int run) {
+    return {detail::low_half(h.d) * byte_as_float(h.runs, run % 2), 0.0f};
+  }
+};
+
+struct IQ4_NL : detail::OneScale<4, 0> {
+  static PK_DEVICE uint32 values(uint32 codes) { return detail::NonLinear::values(codes); }
+};
+
+// A half, then the high two bits of each pair's scale, and then the low four.
+struct IQ4_XS : detail::Type<256, 8, 4, 0> {
+  using Header = Vector<uint8, 8>;
+  static PK_DEVICE Header load(const uint8* header, int) { return load_vector<8>(header); }
+  static PK_DEVICE Scale scale(const Header& h, int run) {
+    const uint32 low = h.word[1] >> run / 2 * 4 & 15, high = h.word[0] >> (16 + run / 2 * 2) & 3;
+    return {detail::low_half(h.word[0]) * (detail::small(low | high << 4) - 32.0f), 0.0f};
+  }
+  static PK_DEVICE uint32 values(uint32 codes) { return detail::NonLinear::values(codes); }
+};
+
+// Four-bit floats, doubled to make them whole, and an exponent.
+struct MXFP4 : detail::Type<32, 1, 4, 0> {
+  using Header = uint8;
+  static PK_DEVICE Header load(const uint8* header, int) { return *header; }
+  static PK_DEVICE Scale scale(Header exponent, int) {
+    return {bit_cast<float>(exponent < 2 ? 0x00200000u << exponent : (exponent - 1u) << 23), 0.0f};
+  }
+  static PK_DEVICE uint32 values(uint32 codes) {
+    return detail::look_up(codes, 0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu);
+  }
+};
+
+}  // namespace pk::gguf
