@@ -1,4 +1,4 @@
-"""An int8 layer's entries in a state dict. docs/models.md describes them."""
+"""A quantised layer's entries in a state dict. docs/models.md describes them."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ class Format(NamedTuple):
         """As `Weight.form`."""
         return self.in_features, self.weight_block or 0, self.rotated, self.kind, self.is_wide
 
-    def encode(self) -> torch.Tensor:
+    def encode(self, oldest: int = 1) -> torch.Tensor:
         mode = _MODES.index(self.activations)
-        version = 1 if mode < _MODES_IN_VERSION[1] and self.kind is None else 2
+        version = oldest if mode < _MODES_IN_VERSION[1] and self.kind is None else 2
         fields = [version, self.in_features, self.weight_block or 0, self.rotated, mode, self.block]
         if self.kind is not None:
             fields += [packing.TYPES[self.kind].number, bool(self.is_wide)]

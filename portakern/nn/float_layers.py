@@ -1,4 +1,4 @@
-"""Float linear layers: which of them an int8 layer can stand for, and what it takes over from one."""
+"""Float layers: which of them a quantised layer can stand for, and what it takes over from one."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import torch
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+
+from portakern.nn import checkpoint
 
 # Hooks that work out `weight` or `bias` before each call, and the ends of the names that they work it out from.
 _REPARAMETRISERS = (BasePruningMethod, WeightNorm, SpectralNorm)
@@ -49,6 +51,16 @@ def obstacle(linear: Any) -> str | None:
     if "weight" in vars(linear) and linear._forward_pre_hooks:
         return "a weight that a hook may work out"
     return "state_dict hooks" if any(getattr(linear, name) for name in _STATE_HOOKS) else None
+
+
+def is_embedding(module: Any) -> bool:
+    """Whether it does no more than look rows up, and perhaps scale them as Gemma's and BART's do."""
+    if not isinstance(module, torch.nn.Embedding) or module.max_norm is not None:
+        return False
+    kind = type(module)
+    is_scaled = kind.__module__.startswith("transformers.") and kind.__name__.endswith("ScaledWordEmbedding")
+    parts = {*module._parameters, *module._buffers, *module._modules} - {"weight", "embed_scale", *checkpoint.KEYS}
+    return (is_scaled or kind.forward is torch.nn.Embedding.forward) and not parts
 
 
 def matrix_of(linear: Any) -> torch.Tensor:

@@ -70,7 +70,7 @@ class WeightView(torch.Tensor):
     _is_hf_initialized = True  # or Transformers' initialisers would write to it
 
     @staticmethod
-    def __new__(cls: Any, layer: Any, shape: tuple[int, int], dtype: torch.dtype) -> Any:
+    def __new__(cls: Any, layer: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
         view = _Tensor._make_subclass(cls, torch.empty(shape, dtype=dtype, device="meta"))
         view.layer = layer
         return view
@@ -88,7 +88,7 @@ class WeightView(torch.Tensor):
             with torch_internals.without_subclass_functions():
                 return func(*args, **kwargs)
         weight = args[1] if func is torch.nn.functional.linear and len(args) > 1 else None
-        if isinstance(weight, cls) and not weight.layer.transposed:
+        if isinstance(weight, cls) and hasattr(weight.layer, "multiply") and not weight.layer.transposed:
             return weight.layer.multiply(args[0], args[2] if len(args) > 2 else kwargs.get("bias"))
         args, kwargs = torch_internals.trees().tree_map_only(cls, _read, (args, kwargs))
         return func(*args, **kwargs)

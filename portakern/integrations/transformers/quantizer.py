@@ -54,6 +54,12 @@ class Int8Config(QuantizationConfigMixin):
         return isinstance(other, Int8Config) and self.to_dict() == other.to_dict()
 
 
+def mark_quantized(model: Any) -> None:
+    """Makes a Transformers model whose layers were replaced by quantised ones ready for `save_pretrained`."""
+    model.config.quantization_config = Int8Config()
+    saving.update(model)
+
+
 @register_quantizer(NAME)
 class Int8Quantizer(HfQuantizer):
     """The checkpoint's tensors say which of its layers are int8. If none is, the config chooses the ones to be."""

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from portakern.nn import Int8Linear, checkpoint, selection
+from portakern.nn import checkpoint, selection
+from portakern.nn.layer import QuantizedLayer
 
 _INT8_TENSORS = (checkpoint.VALUES, checkpoint.SCALES)
 
@@ -22,12 +23,12 @@ def outermost(module: torch.nn.Module) -> Iterator[Any]:
 
 
 def has_int8(module: torch.nn.Module) -> bool:
-    return any(isinstance(part, Int8Linear) for part in module.modules())
+    return any(isinstance(part, QuantizedLayer) for part in module.modules())
 
 
 def update(model: Any) -> None:
     """For a model whose config has an Int8Config."""
-    update_ties(model, lambda layer: isinstance(layer, Int8Linear))
+    update_ties(model, lambda layer: isinstance(layer, QuantizedLayer))
     configs = [part.config for part in model.modules() if selection.is_pretrained(part)]
     if has_int8(model):
         # Saving would undo the conversions that loading made, and fuse, permute or transpose the int8 entries.
