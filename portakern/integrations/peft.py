@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from portakern.integrations.transformers import is_ours, saving
-from portakern.nn import Int8Linear, conversion, selection
+from portakern.nn import Int8Embedding, Int8Linear, conversion, experts, selection
 
 _OLDEST = (0, 19)
+_Layer = Int8Linear | Int8Embedding
 
 
 def register() -> None:
@@ -32,6 +33,7 @@ def register() -> None:
 
     _wrap(BaseTuner, "_pre_injection_hook", _inject)
     _wrap(BaseTuner, "inject_adapter", _inject)
+    _wrap(BaseTuner, "_inject_parameters", _inject_parameters)
     _wrap(BaseTuner, "_unload_and_optionally_merge", _unload)
     _wrap(ModulesToSaveWrapper, "update", _copy_to_train)
     _wrap(LNTuningLayer, "update_layer", _copy_to_train)
@@ -56,18 +58,19 @@ def _wrap(kind: Any, name: str, wrapper: Callable[..., Any]) -> None:
         _wrap(subclass, name, wrapper)
 
 
-def _int8_layers(model: torch.nn.Module) -> Iterator[tuple[str, Int8Linear]]:
-    return ((name, part) for name, part in list(model.named_modules()) if isinstance(part, Int8Linear))
+def _int8_layers(model: torch.nn.Module) -> Iterator[tuple[str, _Layer]]:
+    return ((name, part) for name, part in list(model.named_modules()) if isinstance(part, _Layer))
 
 
 @functools.cache
 def _disguise(kind: type, transposed: bool) -> type:
     from transformers.pytorch_utils import Conv1D
 
-    return type(kind.__name__, (kind, Conv1D if transposed else torch.nn.Linear), {"_undisguised": kind})
+    floats = torch.nn.Embedding if issubclass(kind, Int8Embedding) else Conv1D if transposed else torch.nn.Linear
+    return type(kind.__name__, (kind, floats), {"_undisguised": kind})
 
 
-def _own_class(layer: Int8Linear) -> Any:
+def _own_class(layer: _Layer) -> Any:
     return getattr(layer, "_undisguised", type(layer))
 
 
@@ -85,19 +88,33 @@ def _inject(inject: Any, tuner: Any, model: torch.nn.Module, *arguments: Any, **
             layer.__class__ = _own_class(layer)
 
 
+def _inject_parameters(inject: Any, tuner: Any, peft_config: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    """PEFT passes over a target that is no parameter, and would then drop an adapter's weights for it in silence."""
+    for name, module in model.named_modules():
+        for key in selection.weights_of(name, module).values() if experts.is_quantized(module) else ():
+            if any(f".{key}".endswith(f".{target}") for target in peft_config.target_parameters):
+                raise ValueError(
+                    f"the adapter targets {key}, but quantised experts take no adapter: leave them out of its "
+                    'targets, or leave them in floats with skip=("lm_head", "experts")'
+                )
+    return inject(tuner, peft_config, model, *arguments, **options)
+
+
 def _copy_to_train(update: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
     """Copies such as those of `modules_to_save` are trained whole, so they must be floats."""
     result = update(wrapper, *arguments, **options)
     copies = getattr(wrapper, wrapper.adapter_layer_names[0])
-    for name, layer in _int8_layers(copies):
-        is_trained = name.partition(".")[0] in wrapper.active_adapters
-        conversion.replace(copies, name, layer.to_linear().requires_grad_(is_trained))
+    before = set(copies.parameters())
+    conversion.dequantize(copies)
+    for name, weight in copies.named_parameters():
+        if weight not in before:
+            weight.requires_grad_(name.partition(".")[0] in wrapper.active_adapters)
     return result
 
 
 def _merge(merge: Any, layer: Any, *arguments: Any, **options: Any) -> Any:
     """Adds the adapters to the dequantised weight in fp32, and rounds once: a small one is under a step of bf16."""
-    if not hasattr(layer, "_int8_base") and not isinstance(getattr(layer, "base_layer", None), Int8Linear):
+    if not hasattr(layer, "_int8_base") and not isinstance(getattr(layer, "base_layer", None), _Layer):
         return merge(layer, *arguments, **options)
     if layer.merged and not hasattr(layer, "_int8_base"):  # it was quantised with those in it
         earlier, baked = [], list(layer.merged_adapters)
@@ -105,7 +122,7 @@ def _merge(merge: Any, layer: Any, *arguments: Any, **options: Any) -> Any:
         earlier, baked = list(layer.merged_adapters), []
         _restore(layer)
     base = layer.base_layer
-    layer.base_layer = base.to_linear(torch.float32)
+    layer.base_layer = conversion.to_floats(base, torch.float32)
     layer.base_layer.weight.requires_grad_(False)
     vars(layer)["_int8_base"] = base  # not as a child, so that it is neither saved nor counted
     try:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from portakern.nn import float_layers, selection
+from portakern.nn import experts, float_layers, selection
+from portakern.nn.embedding import Int8Embedding
 from portakern.nn.linear import Int8Linear
 from portakern.ops.int8.weight import quantize
 from portakern.weights import Int8Weight
@@ -26,7 +28,7 @@ def quantize_model(
     skip: Iterable[str] | None = (selection.HEAD,),
     overrides: Mapping[str, str | None] | None = None,
 ) -> _Model:
-    """Replaces the model's linear layers by pk.nn.Int8Linear, in place, and returns it.
+    """Makes the model's linear layers and its experts int8, in place, and returns it.
 
     Args:
         activations: the mode of `pk.int8_linear`.
@@ -60,18 +62,43 @@ def quantize_model(
 def convert(model: torch.nn.Module, chosen: Mapping[str, Any], options: selection.Options) -> list[Int8Linear]:
     """Everything is quantised before anything is replaced, so that a failure leaves the model as it was."""
     weights: dict[Any, Int8Weight] = {}
-    layers: dict[str, Int8Linear] = {}
-    for name, linear in chosen.items():
-        matrix = float_layers.matrix_of(linear)
-        tie = (id(linear._parameters.get("weight", linear)), matrix.stride())
+
+    def quantized(key: str, owner: Any, matrix: torch.Tensor) -> Int8Weight:
+        tie = (id(owner._parameters.get(key.rpartition(".")[2], owner)), matrix.stride())
         try:
             weights[tie] = weights.get(tie) or quantize(matrix, rotate=options.rotate)
         except (TypeError, ValueError) as error:
-            raise type(error)(f"{name}: {error}") from None
-        layers[name] = Int8Linear.replacing(linear, weights[tie], activations=options.mode(name))
+            raise type(error)(f"{key.removesuffix('.weight')}: {error}") from None
+        return weights[tie]
+
+    layers: dict[str, Int8Linear] = {}
+    mixtures: dict[torch.nn.Module, dict[str, experts.Int8GroupedLinear]] = defaultdict(dict)
+    for name, module in chosen.items():
+        for role, key in selection.weights_of(name, module).items():
+            if role:
+                weight = quantized(key, module, experts.as_matrices(module, model.get_parameter(key)))
+                mixtures[module][role] = experts.Int8GroupedLinear(weight, activations=options.mode(name, key))
+            else:
+                weight = quantized(key, module, float_layers.matrix_of(module))
+                layers[name] = Int8Linear.replacing(module, weight, activations=options.mode(name))
     for name, layer in layers.items():
         replace(model, name, layer)
+    for module, by_role in mixtures.items():
+        experts.install(module, by_role)
     return list(layers.values())
+
+
+def to_floats(layer: Int8Linear | Int8Embedding, dtype: torch.dtype | None = None) -> Any:
+    return layer.to_embedding(dtype) if isinstance(layer, Int8Embedding) else layer.to_linear(dtype)
+
+
+def dequantize(model: torch.nn.Module) -> None:
+    """Makes every quantised layer inside it a float one."""
+    for module in filter(experts.is_quantized, list(model.modules())):
+        experts.restore(module)
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(layer, Int8Linear | Int8Embedding):
+            replace(model, name, to_floats(layer))
 
 
 def replace(model: torch.nn.Module, name: str, layer: torch.nn.Module) -> None:

@@ -12,6 +12,15 @@ from portakern.ops import checks
 from portakern.weights import Int8Weight, PackedWeight, weight_of
 
 
+class _ScaledEmbedding(torch.nn.Embedding):
+    def __init__(self, *sizes: Any, embed_scale: float) -> None:
+        super().__init__(*sizes)
+        self.embed_scale = embed_scale
+
+    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
+        return super().forward(input_ids) * self.embed_scale
+
+
 class Int8Embedding(QuantizedLayer):
     """A frozen int8 or packed table, of which only the rows that are looked up are decoded.
 
@@ -22,7 +31,7 @@ class Int8Embedding(QuantizedLayer):
         dtype: of the rows; torch's default if None.
     """
 
-    _float_class: Any = torch.nn.Embedding
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False  # adapters read these
     _own_attributes = (*QuantizedLayer._own_attributes, "in_features", "out_features", "_float_class", "_factors")
 
     def __init__(
@@ -32,6 +41,7 @@ class Int8Embedding(QuantizedLayer):
         super().__init__(weight, dtype, None)
         self.num_embeddings, self.embedding_dim = weight.shape
         self.padding_idx, self.embed_scale = padding_idx, float(embed_scale)
+        self._float_class: Any = torch.nn.Embedding if embed_scale == 1 else _ScaledEmbedding
         self._factors: dict[torch.dtype, float] = {}  # where they differ from embed_scale
 
     @classmethod
@@ -57,7 +67,7 @@ class Int8Embedding(QuantizedLayer):
         with torch.device("meta"):
             options = {} if is_plain else {"embed_scale": self.embed_scale}
             embedding = self._float_class(*self._shape, self.padding_idx, **options)
-        embedding.weight = torch.nn.Parameter(table.mul_(self.embed_scale) if is_plain else table)
+        embedding.weight = torch.nn.Parameter(table)
         if "embed_scale" in embedding._buffers:
             embedding.embed_scale = torch.tensor(self.embed_scale, device=table.device)
         float_layers.hand_over(self, embedding)

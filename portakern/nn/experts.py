@@ -23,7 +23,7 @@ _Weight = Int8Weight | PackedWeight
 
 _INTERFACE = "transformers.integrations.moe"
 _IMPLEMENTATION = "portakern_int8"
-_GUARDED = "down_proj"  # the float weight under whose key a state dict has checkpoint.guard()
+GUARDED = "down_proj"  # the float weight under whose key a state dict has checkpoint.guard()
 # The children's names are not the float weights', which Transformers' converters and PEFT's targets would match.
 CHILDREN = {role: f"int8_{role}" for role in ("gate_up", "gate", "up", "down")}
 
@@ -84,9 +84,14 @@ def _join(experts: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     return torch.stack((gate, up), 1 if experts.is_concatenated else 2).flatten(1, 2)
 
 
+def has_interface(module: Any) -> bool:
+    """Whether its class's `forward` is the one that Transformers' `use_experts_implementation` gives."""
+    return getattr(getattr(type(module), "forward", None), "__globals__", {}).get("__name__") == _INTERFACE
+
+
 def is_float(module: Any) -> bool:
     """Whether it is a module of float experts that does just what Transformers' experts interface says."""
-    if getattr(type(module).forward, "__globals__", {}).get("__name__") != _INTERFACE or is_quantized(module):
+    if not has_interface(module):
         return False
     call = module._old_forward if hasattr(module, "_hf_hook") else module.forward  # accelerate wraps it
     weights = [module._parameters.get(name) for name in float_names(module).values()]
@@ -101,7 +106,14 @@ def is_quantized(module: torch.nn.Module) -> bool:
 
 def float_names(experts: Any) -> dict[str, str]:
     """Of its float weights, by role."""
-    return {role: f"{role}_proj" for role in ("gate_up" if experts.has_gate else "up", "down")}
+    return {role: float_name(experts, role) for role in ("gate_up" if experts.has_gate else "up", "down")}
+
+
+def float_name(experts: Any, role: str) -> str:
+    """Of the float weight that has the rows of that role."""
+    if role == "down":
+        return "down_proj"
+    return "gate_up_proj" if experts.has_gate else "up_proj"
 
 
 def as_matrices(experts: Any, floats: torch.Tensor) -> torch.Tensor:
@@ -112,7 +124,7 @@ def as_matrices(experts: Any, floats: torch.Tensor) -> torch.Tensor:
 def shape_of(experts: Any, role: str) -> tuple[int, ...]:
     """[E, N, K], while it has its float weights."""
     is_half = experts.has_gate and role in ("gate", "up")
-    E, N, K = as_matrices(experts, getattr(experts, float_names(experts)["gate_up" if is_half else role])).shape
+    E, N, K = as_matrices(experts, getattr(experts, float_name(experts, role))).shape
     return E, N // 2 if is_half else N, K
 
 
@@ -151,13 +163,13 @@ def restore(experts: Any) -> None:
 
 
 def _add_guard(experts: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    state[prefix + _GUARDED] = checkpoint.guard()
+    state[prefix + GUARDED] = checkpoint.guard()
 
 
 def _drop_guard(experts: Any, state: dict[str, Any], prefix: str, *reports: Any) -> None:
-    if not checkpoint.is_guard(state.pop(prefix + _GUARDED, checkpoint.guard())):
+    if not checkpoint.is_guard(state.pop(prefix + GUARDED, checkpoint.guard())):
         reports[-1].append(
-            f"{prefix}{_GUARDED}: these experts are int8: load float weights first, and quantise the model afterwards"
+            f"{prefix}{GUARDED}: these experts are int8: load float weights first, and quantise the model afterwards"
         )
 
 

@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from portakern.nn import float_layers
-from portakern.nn.linear import Int8Linear
+from portakern.nn import experts, float_layers
+from portakern.nn.layer import QuantizedLayer
 from portakern.ops.int8.linear import check_mode
 
 HEAD = "lm_head"  # in `skip`, it stands for the output head whatever its name
 _WRAPPED = ("base_layer", "original_module")  # where PEFT keeps a layer that it has wrapped
 _UNDER_PEFT = (*_WRAPPED, "base_model", "model", "lora_model")  # its modules' other children are adapters
 _EMBEDDINGS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+_ROUTER = re.compile(r"(\w+_)?(gate|router)")  # the name of a module beside experts
 _MOST_UNSUPPORTED = 0.25  # of a model's bytes, before a warning
 
 
@@ -43,8 +44,10 @@ class Options:
             check_mode(mode)
         return cls(activations, bool(rotate), patterns, modes)
 
-    def mode(self, name: str) -> str | None:
-        return next((mode for pattern, mode in self.overrides.items() if _matches(name, pattern)), self.activations)
+    def mode(self, *names: str) -> str | None:
+        """For a layer that goes by those names."""
+        matching = (mode for each, mode in self.overrides.items() if any(_matches(name, each) for name in names))
+        return next(matching, self.activations)
 
 
 def comes_from(module: Any, package: str) -> bool:
@@ -56,7 +59,7 @@ def is_pretrained(module: Any) -> bool:
 
 
 def select(model: torch.nn.Module, options: Options) -> dict[str, Any]:
-    """The float layers to replace, by name. Warns if that leaves out much more than the options ask."""
+    """The float layers and experts to convert, by name. Warns if that leaves out much more than the options ask."""
     spared = {part for module in _spared(model, options) for part in module.modules()}
     embedded = {weight for part in model.modules() if isinstance(part, _EMBEDDINGS) for weight in part.parameters()}
     layers: dict[str, Any] = {}
@@ -66,7 +69,8 @@ def select(model: torch.nn.Module, options: Options) -> dict[str, Any]:
             continue
         if HEAD in options.skip and module._parameters.get("weight") in embedded:
             continue
-        if name and float_layers.is_linear(module) and not float_layers.obstacle(module):
+        is_plain_linear = name and float_layers.is_linear(module) and not float_layers.obstacle(module)
+        if is_plain_linear or _are_convertible_experts(name, module, options):
             layers[name] = module
             continue
         for key, weight in module.named_parameters(name, recurse=False):
@@ -78,6 +82,18 @@ def select(model: torch.nn.Module, options: Options) -> dict[str, Any]:
     for message in _warnings(model, options, layers, unsupported):
         warnings.warn(message, stacklevel=3)
     return layers
+
+
+def weights_of(name: str, module: Any) -> dict[str, str]:
+    """The keys of a chosen module's float weights, by their role among experts; a linear layer's has none."""
+    names = {"": "weight"} if float_layers.is_linear(module) else experts.float_names(module)
+    return {role: f"{name}.{last}".removeprefix(".") for role, last in names.items()}
+
+
+def _are_convertible_experts(name: str, module: Any, options: Options) -> bool:
+    if not experts.is_float(module) or name.endswith(_WRAPPED):  # an adapter on experts adds to their float weights
+        return False
+    return not any(_matches(key, each) for key in weights_of(name, module).values() for each in options.skip)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -94,6 +110,12 @@ def _spared(model: torch.nn.Module, options: Options) -> Iterator[torch.nn.Modul
             yield from _heads(module)
         if is_pretrained(module):
             yield from _needed_as_they_are(module)
+        if any(map(_holds_experts, module.children())):  # a router's rounding would change which experts are chosen
+            yield from (child for name, child in module.named_children() if _ROUTER.fullmatch(name))
+
+
+def _holds_experts(module: Any) -> bool:
+    return experts.has_interface(module.get_base_layer() if hasattr(type(module), "get_base_layer") else module)
 
 
 def _heads(model: Any) -> list[torch.nn.Module]:
@@ -115,8 +137,10 @@ def _needed_as_they_are(model: Any) -> Iterator[torch.nn.Module]:
             if getattr(recorder, "target_class", None) is torch.nn.Linear and recorder.layer_name:
                 patterns.append(recorder.layer_name)
     for name, module in model.named_modules():
-        if float_layers.is_linear(module) and any(re.search(pattern, f"{name}.weight") for pattern in patterns):
-            yield module
+        if float_layers.is_linear(module) or experts.is_float(module):
+            keys = weights_of(name, module).values()
+            if any(re.search(pattern, key) for pattern in patterns for key in keys):
+                yield module
 
 
 def _warnings(
@@ -129,19 +153,22 @@ def _warnings(
         yield f"portakern converted no layer of this {kind}: {advice}"
         if bare:
             return
+    of_experts = [
+        key for name in layers if experts.is_float(layers[name]) for key in weights_of(name, layers[name]).values()
+    ]
     for pattern in options.overrides:
-        if not any(_matches(name, pattern) for name in layers):
+        if not any(_matches(name, pattern) for name in (*layers, *of_experts)):
             yield f"the override {pattern!r} matches no converted layer"
 
     sizes: Counter[str] = Counter()
     for weight, name in unsupported.items():
         sizes[re.sub(r"\b\d+\b", "*", name)] += weight.nbytes
     total = sum(weight.nbytes for weight in model.parameters())
-    total += sum(layer.int8_weight.nbytes for layer in model.modules() if isinstance(layer, Int8Linear))
+    total += sum(layer.int8_weight.nbytes for layer in model.modules() if isinstance(layer, QuantizedLayer))
     if sizes.total() > _MOST_UNSUPPORTED * total:
         names = [name for name, _ in sizes.most_common()]
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         yield (
             f"{sizes.total() / total:.0%} of this {kind}'s bytes stay in floats, since only plain linear layers "
-            f"become int8: {listed}"
+            f"and experts with Transformers' interface become int8: {listed}"
         )

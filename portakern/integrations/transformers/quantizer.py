@@ -1,8 +1,4 @@
-"""`Int8Config`, and the quantiser that Transformers runs for it. Importing this registers both.
-
-While a model loads, its linear layers stay what they are, so that its own initialisation code still works. A layer that
-will be int8 is *staged*: it holds the checkpoint's entries, and its `weight` is an unregistered meta tensor.
-"""
+"""`Int8Config`, and the quantiser that Transformers runs for it. Importing this registers both."""
 
 from __future__ import annotations
 
@@ -12,15 +8,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.nn.utils.parametrize import is_parametrized, remove_parametrizations
+from torch.nn.utils.parametrize import is_parametrized
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from portakern.integrations.transformers import NAME, saving
-from portakern.nn import Int8Linear, checkpoint, conversion, float_layers, selection
+from portakern.integrations.transformers import NAME, saving, staging
+from portakern.nn import Int8GroupedLinear, Int8Linear, checkpoint, conversion, experts, float_layers, selection
 from portakern.ops.int8.weight import quantize
 
 
@@ -72,7 +68,8 @@ class Int8Quantizer(HfQuantizer):
         super().__init__(quantization_config, **options)
         given = quantization_config
         self.options = selection.Options.checked(given.activations, given.rotate, given.skip, given.overrides)
-        self._names: list[str] = []  # of the layers that will be int8
+        self._names: list[str] = []  # of the layers and experts that will be int8
+        self._roles: dict[str, str] = {}  # of the float weights that are quantised as they load, by key
         self._late: set[str] = set()  # those that load as floats first, to be tied or reparametrised
 
     def is_serializable(self, *_: Any) -> bool:
@@ -97,27 +94,36 @@ class Int8Quantizer(HfQuantizer):
         _refuse_sharding(model)
         if self.pre_quantized and not checkpoint_files:
             raise ValueError("int8 layers are read only from files here: use quantize_model and load_state_dict")
-        stored = _stored_layers(model, checkpoint_files or ())
+        places = dict(staging.places(model))
+        stored = _stored_layers(model, places, checkpoint_files or ())
         self.pre_quantized |= bool(stored)
         if self.pre_quantized:
-            self._names = list(stored)
+            self._names = list(dict.fromkeys(places[name] for name in stored))
             for name, entries in stored.items():
-                _stage(model.get_submodule(name), entries, _dtype_for(model, name))
-            saving.update_ties(model, _is_staged)
-            _expect_guards(model, stored)
+                module = model.get_submodule(places[name])
+                if name == places[name]:
+                    staging.stage(module, entries, _dtype_for(model, name))
+                else:
+                    staging.stage_experts(module, name.rpartition(".")[2], entries)
+            saving.update_ties(model, staging.is_staged)
+            _expect_guards(model, {f"{name}.{'weight' if name in stored else experts.GUARDED}" for name in self._names})
         else:
             chosen = selection.select(model, self.options)
             tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
             self._names = list(chosen)
-            self._late = {name for name in chosen if f"{name}.weight" in tied or is_parametrized(chosen[name])}
+            for name, module in chosen.items():
+                roles = {key: role for role, key in selection.weights_of(name, module).items()}
+                if tied.intersection(roles) or is_parametrized(module):
+                    self._late.add(name)
+                else:
+                    self._roles |= roles
         self.validate_environment(device_map=device_map)
 
     def update_weight_conversions(self, transforms: list[Any], *_: Any, **__: Any) -> list[Any]:
         return _sparing_our_keys(transforms) if self.pre_quantized else transforms
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        name, _dot, last = param_name.rpartition(".")
-        return not self.pre_quantized and last == "weight" and name not in self._late and name in self._names
+        return param_name in self._roles
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
@@ -129,16 +135,13 @@ class Int8Quantizer(HfQuantizer):
         _refuse_sharding(model)  # older releases tell only now
         layers = {name: model.get_submodule(name) for name in self._names}
         for name, layer in layers.items():
-            if _is_staged(layer):
-                conversion.replace(model, name, _finished(name, layer))
+            staging.finish(model, name, layer)
         conversion.convert(model, {name: layers[name] for name in self._late}, self.options)
         saving.update(model)
         return model
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        for name, layer in list(model.named_modules(remove_duplicate=False)):
-            if isinstance(layer, Int8Linear):
-                conversion.replace(model, name, layer.to_linear())
+        conversion.dequantize(model)
         saving.update(model)
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving leaves a name in the config
         return model.to(dtype) if dtype not in (None, model.dtype) else model
@@ -156,16 +159,20 @@ class _Quantize(loading.ConversionOps):
             if not self.quantizer.param_needs_quantization(model, key):
                 others[key] = given
                 continue
-            name, floats = key.removesuffix(".weight"), given[0] if isinstance(given, list) else given
-            linear = model.get_submodule(name)
-            if floats.shape != linear.weight.shape:
+            (name, _dot, last), floats = key.rpartition("."), given[0] if isinstance(given, list) else given
+            module, role = model.get_submodule(name), self.quantizer._roles[key]
+            if floats.shape != (shape := getattr(module, last).shape):
                 raise ValueError(
-                    f"{key} must have shape {list(linear.weight.shape)}, got {list(floats.shape)}: "
+                    f"{key} must have shape {list(shape)}, got {list(floats.shape)}: "
                     "if it is to be made anew, add the layer to `skip`"
                 )
-            weight = quantize(floats.T if float_layers.is_conv1d(linear) else floats, rotate=options.rotate)
-            layer = Int8Linear(weight, activations=options.mode(name))
-            _stage(linear, layer.state_dict(), floats.dtype)
+            if role:
+                weight = quantize(experts.as_matrices(module, floats), rotate=options.rotate)
+                entries = Int8GroupedLinear(weight, activations=options.mode(name, key)).state_dict()
+                staging.stage_experts(module, experts.CHILDREN[role], entries)
+            else:
+                weight = quantize(floats.T if float_layers.is_conv1d(module) else floats, rotate=options.rotate)
+                staging.stage(module, Int8Linear(weight, activations=options.mode(name)).state_dict(), floats.dtype)
             missing_keys.discard(key)
         return others
 
@@ -190,11 +197,10 @@ def _transforms(model: Any) -> list[list[Any]]:
     return [[each for each in transforms if isinstance(each, kind)] for kind in kinds]
 
 
-def _stored_layers(model: Any, files: Iterable[str]) -> dict[str, dict[str, torch.Tensor]]:
-    """Each int8 layer's entries as meta tensors, under the layer's name in this model."""
-    linears = {name for name, module in model.named_modules(remove_duplicate=False) if float_layers.is_linear(module)}
+def _stored_layers(model: Any, names: Iterable[str], files: Iterable[str]) -> dict[str, dict[str, torch.Tensor]]:
+    """Each int8 layer's entries as meta tensors, under whichever of those names it has in this model."""
     renamings, converters = _transforms(model)
-    known = dict.fromkeys((f"{name}.{key}" for name in linears for key in checkpoint.KEYS), True)
+    known = dict.fromkeys((f"{name}.{key}" for name in names for key in checkpoint.KEYS), True)
 
     stored: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for file in files:
@@ -221,37 +227,11 @@ def _dtype_for(model: Any, name: str) -> torch.dtype:
     return torch.float32 if wide else dtype
 
 
-def _expect_guards(model: Any, names: Iterable[str]) -> None:
+def _expect_guards(model: Any, keys: set[str]) -> None:
     """Keeps them out of the report of unexpected keys, renamed or not, and with the base model's prefix or not."""
-    keys, transforms = {f"{name}.weight" for name in names}, _transforms(model)
-    keys |= {loading.rename_source_key(key, *transforms)[0] for key in keys}
+    transforms = _transforms(model)
+    keys = keys | {loading.rename_source_key(key, *transforms)[0] for key in keys}
     ends = (re.escape(key.removeprefix(f"{model.base_model_prefix}.")) for key in keys)
     given = model._keys_to_ignore_on_load_unexpected
     patterns = [*(given or ()), *(rf"(^|\.){end}$" for end in ends)]
     model._keys_to_ignore_on_load_unexpected = set(patterns) if isinstance(given, set) else patterns  # by release
-
-
-def _stage(linear: Any, entries: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
-    if is_parametrized(linear, "weight"):
-        remove_parametrizations(linear, "weight")
-    shape = linear.weight.shape
-    del linear.weight
-    linear.weight = torch.empty(shape, dtype=dtype, device="meta")
-    for key in checkpoint.KEYS:  # as parameters, which Transformers can tie: a tied layer's are stored once
-        entry = torch.nn.Parameter(entries.get(key, torch.empty(0, device="meta")), requires_grad=False)
-        entry._is_hf_initialized = True  # type: ignore[attr-defined]
-        linear.register_parameter(key, entry)
-
-
-def _is_staged(module: torch.nn.Module) -> bool:
-    return checkpoint.FORMAT in module._parameters
-
-
-def _finished(name: str, linear: Any) -> Int8Linear:
-    loaded = {key: entry for key, entry in linear._parameters.items() if getattr(entry, "_is_hf_initialized", False)}
-    shape = linear.weight.T.shape if float_layers.is_conv1d(linear) else linear.weight.shape
-    try:
-        weight, form = checkpoint.read({key: entry.data for key, entry in loaded.items()}, tuple(shape))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name}: {error}") from None
-    return Int8Linear.replacing(linear, weight, activations=form.activations, block=form.block)

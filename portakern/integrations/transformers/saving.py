@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from portakern.nn import checkpoint, selection
+from portakern.nn import checkpoint, experts, selection
 from portakern.nn.layer import QuantizedLayer
 
 _INT8_TENSORS = (checkpoint.VALUES, checkpoint.SCALES)
@@ -59,9 +59,18 @@ def update_ties(model: Any, is_int8: Callable[[torch.nn.Module], bool]) -> None:
 def _ties(model: Any, ties: Mapping[str, str], is_int8: Callable[[torch.nn.Module], bool]) -> Iterator[tuple[str, str]]:
     modules = dict(model.named_modules(remove_duplicate=False))
     for target, source in ties.items():
-        (target_layer, _, last), source_layer = target.rpartition("."), source.rpartition(".")[0]
-        kinds = [name in modules and is_int8(modules[name]) for name in (target_layer, source_layer)]
-        if last not in ("weight", *_INT8_TENSORS) or (last == "weight" and not any(kinds)):
+        layers = _layer_of(target), _layer_of(source)
+        kinds = [name is not None and name in modules and is_int8(modules[name]) for name in layers]
+        if all(kinds):
+            yield from ((f"{layers[0]}.{key}", f"{layers[1]}.{key}") for key in _INT8_TENSORS)
+        elif not any(kinds) and not target.endswith(_INT8_TENSORS):
             yield target, source
-        elif all(kinds):
-            yield from ((f"{target_layer}.{key}", f"{source_layer}.{key}") for key in _INT8_TENSORS)
+
+
+def _layer_of(key: str) -> str | None:
+    """The name that the quantised layer for that weight would have."""
+    owner, _, last = key.rpartition(".")
+    if last in ("weight", *_INT8_TENSORS):
+        return owner
+    child = experts.CHILDREN.get(last.removesuffix("_proj"))
+    return child and f"{owner}.{child}"
