@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from quantized import IDS, distance, int8_names, logits, tiny
+from quantized import IDS, distance, int8_names, logits, mixture, pack, reloaded, tiny
 
 import portakern as pk
 
@@ -185,3 +185,47 @@ def test_trainer_and_transformers_own_adapter_loading(tmp_path):
     assert distance(logits(model.eval()), base) > 0.05
     loaded = load(tmp_path / "checkpoint-2", quantization_config=config, device_map="cpu")
     assert torch.equal(logits(loaded), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers|tied)")
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (mixture, {"target_modules": ["q_proj", "v_proj"]}),  # the gradient passes through the experts
+        (lambda: tiny("gemma2", head_dim=32), {"target_modules": ["up_proj", "embed_tokens"]}),
+        (tiny, {"target_modules": "all-linear", "modules_to_save": ["embed_tokens", "lm_head"]}),
+    ],
+)
+def test_lora_on_a_packed_model(build, options, device, tmp_path):
+    model = pack(build()).to(device)
+    base = logits(model)
+    model = peft.get_peft_model(model, lora(**options))
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer, losses = torch.optim.Adam(trained, 3e-3), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        losses.append(model.eval()(IDS.to(device), labels=IDS.to(device)).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[0] > losses[1] > losses[2]
+    assert all(weight.grad.any() for weight in trained)
+    adapted = logits(model)
+
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(pack(build()).to(device), tmp_path / "adapter")
+    assert torch.equal(logits(loaded), adapted)
+    merged = loaded.merge_and_unload(safe_merge=True)
+    assert lost(logits(merged), adapted, base) < 0.01
+    assert torch.equal(logits(reloaded(merged, tmp_path / "merged").to(device)), logits(merged))
+
+
+def test_an_adapter_on_experts_needs_them_in_floats():
+    def config():
+        return lora(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+
+    with pytest.raises(ValueError, match="quantised experts take no adapter"):
+        peft.get_peft_model(pk.quantize_model(mixture()), config())
+    before = peft.get_peft_model(pk.quantize_model(mixture(), skip=("lm_head", "experts")), config())
+    with pytest.warns(UserWarning, match="stay in floats"):
+        after = pk.quantize_model(peft.get_peft_model(mixture(), config()))
+    assert torch.equal(logits(before), logits(after))

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from paths import DATA
-from quantized import IDS, distance, int8_names, logits, tiny
+from quantized import IDS, distance, int8_names, logits, reloaded, tiny
 
 import portakern as pk
 from portakern.integrations import transformers as hf
@@ -21,13 +21,6 @@ WHISPER = {
     "encoder_layers": 1, "decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 64,
     "decoder_ffn_dim": 64, "max_source_positions": 4, "max_target_positions": 8, "decoder_start_token_id": 0,
 }  # fmt: skip
-
-
-def reloaded(model, folder, **options):
-    model.save_pretrained(folder, max_shard_size="20KB")
-    loaded, report = type(model).from_pretrained(folder, output_loading_info=True, **options)
-    assert not any(report.values())
-    return loaded
 
 
 @pytest.mark.parametrize(
@@ -205,8 +198,8 @@ def test_another_task_gets_a_new_head_on_the_int8_body(tmp_path):
 
 
 def test_experts_left_in_floats_are_named(tmp_path):
-    model = tiny("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
-    named = r"7\d% of .* stay in floats.*model\.layers\.\*\.mlp\.experts\.gate_up_proj"
+    model = tiny("jetmoe", num_local_experts=4, kv_channels=32)  # its experts do not use Transformers' interface
+    named = r"\d\d% of .* stay in floats.*model\.layers\.\*\.mlp\.input_linear\.weight"
     with pytest.warns(UserWarning, match=named):
         reloaded(model, tmp_path, quantization_config=hf.Int8Config())
     with pytest.warns(UserWarning, match=named):
