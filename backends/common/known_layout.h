@@ -32,6 +32,15 @@ template <class Layout> struct KnownLayoutAtom : Layout {
   PK_DEVICE int row(int e) const { return Layout::row(lane, e); }
   PK_DEVICE int col(int e) const { return Layout::col(lane, e); }
 
+  // A block that lanes work out for themselves is dealt to them as sums are. See Team::deal.
+  static constexpr int dealt_slots = Layout::slots, dealt_run = Layout::run;
+  PK_DEVICE int dealt_row(int slot) const { return row(Layout::first_element(slot)); }
+  PK_DEVICE int dealt_seat() const { return uint32(col(0)) / dealt_run; }
+  template <class F> PK_DEVICE void deal(float (&block)[Layout::elements], F value) const {
+    PK_UNROLL for (int e = 0; e < Layout::elements; ++e)
+      block[e] = value(Layout::slot(e), e / (dealt_run * dealt_slots) * dealt_run + e % dealt_run);
+  }
+
   template <class Op> PK_DEVICE void reduce_rows(float* rows, Op op) const {
     PK_UNROLL for (int mask = Layout::first_sharer; mask <= Layout::last_sharer; mask *= 2)
       PK_UNROLL for (int s = 0; s < Layout::slots; ++s) rows[s] = op(rows[s], pk::shuffle_xor(rows[s], mask));

@@ -94,8 +94,8 @@ PK_DEVICE int wave_sum(int value) { return __reduce_add_sync(~0u, value); }
 
 #define PK_HAS_BYTE_SELECT
 PK_DEVICE uint32 select_bytes(uint32 low, uint32 high, uint32 places) {
-  uint32 nibbles, selected;  // the instruction takes each place from a nibble
-  asm("prmt.b32 %0, %1, 0, 0x4420;" : "=r"(nibbles) : "r"(places | places >> 4));
+  const uint32 pairs = places | places >> 4, nibbles = (pairs & 0xff) | (pairs >> 8 & 0xff00);  // a place is a nibble
+  uint32 selected;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(selected) : "r"(low), "r"(high), "r"(nibbles));
   return selected;
 }

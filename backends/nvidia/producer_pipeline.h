@@ -69,7 +69,7 @@ template <class TeamType, class... Rings> class Pipeline {
   // A team with few sums takes none, so that its block can start beside the last blocks of the kernel before.
   static constexpr bool moves_registers =
       detail::can_move_registers && TeamType::waves % 4 == 0 && TeamType::waves > 4 && detail::held_by<TeamType> > 96;
-  static constexpr int producer_registers = TeamType::waves == 8 ? 24 : 32;
+  static constexpr int producer_registers = TeamType::waves != 8 ? 32 : detail::held_by<TeamType> > 128 ? 24 : 40;
 
  public:
   static constexpr int threads = TeamType::threads + (moves_registers ? 4 : 1) * wave_size;

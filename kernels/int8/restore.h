@@ -1,7 +1,8 @@
-// Undoes quantising: applies a factor and any scales, and rotates back. A block takes a row.
+// Undoes quantising: applies a factor and any scales, and rotates back. A block takes a piece of a row.
 //
-// Config: Input, Output; rotate.
+// Config: Input, Output; rotate; deals, if the columns go into the order that a pk::DealtFactor has.
 #pragma once
+#include "lib/dealt_factor.h"
 #include "lib/quantizer.h"
 
 namespace int8 {
@@ -24,21 +25,27 @@ template <class C> struct Restore {
   };
 
   static PK_DEVICE void run(const Args& args, Shared&) {
+    const pk::uint32 pieces = pk::ceil_div(int(args.out.size[1]), threads * Run::size), row = pk::block_index() / pieces;
+    const int col = (pk::block_index() % pieces * threads + pk::thread_index()) * Run::size;
     pk::await_earlier_kernels();
-    const int row = pk::block_index(), end = args.values.size[1];
-    for (int first = 0; first < end; first += pk::block_size() * Run::size) {
-      const int col = first + pk::thread_index() * Run::size;
-      Run run = Run::load(args.values, row, col);
-      const float own = args.scales.data && col < end ? *args.scales.at(row, col / args.block_size) : 1.0f;
-      PK_UNROLL for (float& value : run.x) value *= own * args.factor;
-      if (C::rotate) run.rotate();
-      Output* const to = args.out.at(row) + col;
-      if (col + Run::size <= args.out.size[1] && pk::is_aligned(to, 16)) {
-        pk::store_vector(to, pk::Vector<Output, Run::size>::of([&](int i) { return run.x[i]; }));
-      } else {
-        PK_UNROLL for (int i = 0; i < Run::size; ++i)
-          if (col + i < args.out.size[1]) to[i] = Output(run.x[i]);
+    Run run = Run::load(args.values, row, col);
+    const float own = args.scales.data && col < args.values.size[1] ? *args.scales.at(row, col / args.block_size) : 1.0f;
+    PK_UNROLL for (float& value : run.x) value *= own * args.factor;
+    if (C::rotate) run.rotate();
+    if (col >= args.out.size[1]) return;
+    Output* const to = args.out.at(row);
+    if constexpr (C::deals) {
+      constexpr int width = pk::min(+pk::Dealing::run, pk::vector_size<Output>);
+      PK_UNROLL for (int first = 0; first < Run::size; first += width) {
+        Output* const place = to + pk::dealt_col(col) + pk::Dealing::col(0, first);
+        if constexpr (width == 1) *place = Output(run.x[first]);
+        else pk::store_vector(place, pk::Vector<Output, width>::of([&](int i) { return run.x[first + i]; }));
       }
+    } else if (col + Run::size <= args.out.size[1] && pk::is_aligned(to + col, 16)) {
+      pk::store_vector(to + col, pk::Vector<Output, Run::size>::of([&](int i) { return run.x[i]; }));
+    } else {
+      PK_UNROLL for (int i = 0; i < Run::size; ++i)
+        if (col + i < args.out.size[1]) to[col + i] = Output(run.x[i]);
     }
   }
 };

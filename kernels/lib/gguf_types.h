@@ -19,6 +19,10 @@ PK_DEVICE float low_half(uint32 word) { return float(bit_cast<half>(uint16(word)
 PK_DEVICE float high_half(uint32 word) { return low_half(word >> 16); }
 // For a whole number under 128.
 PK_DEVICE float small(uint32 number) { return byte_as_float(number, 0); }
+// 128 more than that byte of the word, which is under 128.
+PK_DEVICE float plus_128(uint32 word, uint32 byte) {
+  return bit_cast<float>(select_bytes(word, 0x43000000u, 0x07000404u | byte << 16));
+}
 
 // Entry `code` of a table of 16 bytes, for each of a word's four codes.
 PK_DEVICE uint32 look_up(uint32 codes, uint32 a, uint32 b, uint32 c, uint32 d) {
@@ -50,11 +54,11 @@ template <int Bits> struct SixBitScales : Type<256, 16, Bits, 0, true> {
   using Header = Vector<uint8, 16>;
   static PK_DEVICE Header load(const uint8* header, int) { return load_vector<16>(header); }
   static PK_DEVICE Scale scale(const Header& h, int run) {
-    const int shift = run / 2 % 4 * 8;
-    const uint32 a = h.word[1] >> shift, b = h.word[2] >> shift, c = h.word[3] >> shift;
-    const uint32 scale = run < 8 ? a & 63 : (c & 15) | (a >> 2 & 48);
-    const uint32 offset = run < 8 ? b & 63 : (c >> 4 & 15) | (b >> 2 & 48);
-    return {low_half(h.word[0]) * small(scale), -high_half(h.word[0]) * small(offset)};
+    const uint32 a = h.word[1], b = h.word[2], c = h.word[3], place = uint32(run) / 2 % 4;
+    const uint32 scales = run < 8 ? a & 0x3f3f3f3fu : (c & 0x0f0f0f0fu) | (a >> 2 & 0x30303030u);
+    const uint32 offsets = run < 8 ? b & 0x3f3f3f3fu : (c >> 4 & 0x0f0f0f0fu) | (b >> 2 & 0x30303030u);
+    const float scale = low_half(h.word[0]), offset = high_half(h.word[0]);
+    return {fma(plus_128(scales, place), scale, -128.0f * scale), fma(plus_128(offsets, place), -offset, 128.0f * offset)};
   }
 };
 

@@ -1,5 +1,6 @@
 // The main loop of a matrix product, with pluggable factors and epilogue. A job computes one tile of the result.
 #pragma once
+#include "lib/dealt_factor.h"
 #include "lib/factors.h"
 #include "lib/groups.h"
 
@@ -35,7 +36,8 @@ template <class PipelineType> struct ProductMemory<PipelineType, NoShared> { Pip
 // A kernel's Shared, or part of it. lib/factors.h has the kinds of Left and Right.
 template <class TeamType, class Left, class Right> class Product {
   static_assert(Left::depth == Right::depth, "both factors' steps must be equally deep");
-  static_assert(Right::planes == 1 && !Left::converts, "planes are for the left factor, and conversion for the right");
+  static_assert(Right::planes == 1, "planes are for the left factor");
+  static_assert(!(Left::converts && Right::converts), "only one factor may be decoded");
   static constexpr bool has_blocks = Left::block != 0 || Right::block != 0;
   static constexpr int held = (has_blocks ? 3 : Left::planes) * Left::lines * Right::lines / TeamType::threads;
   using Rings = detail::Joined<typename Left::Rings, typename Right::Rings>;
@@ -100,6 +102,7 @@ template <class TeamType, class Left, class Right> class Product {
       Floats total = {};
       epilogue(job, team, [&]() -> const auto& {
         if constexpr (Right::converts) add_converted(team, sums[0], together(rings...), b, job, conversions);
+        else if constexpr (Left::converts) add_dealt(team, sums[0], together(rings...), a, job);
         else if constexpr (has_blocks) add_blocks(team, total, together(rings...), job.steps);
         else add_rows(team, sums, total, together(rings...), job.steps);
         if constexpr (has_blocks || Left::planes == 2) return total;
@@ -188,6 +191,21 @@ template <class TeamType, class Left, class Right> class Product {
       team.mma(sum, Left::template matrix<Side::left, 0>(left_of(rings)), Right::matrix(newest()));
     });
     software_pipeline(team, job.steps, no_stage, convert, multiply.after([&](bool) { team.sync(); }));
+  }
+
+  template <class Readers, class Job>
+  static PK_DEVICE void add_dealt(TeamType& team, Sums& sum, Readers rings, const LeftSource& a, const Job& job) {
+    constexpr int width = depth / Left::parts;
+    typename Left::template Decoder<TeamType> decoder(team, a.group(detail::group_of(job)), job.row);
+    if (job.steps > 0) decoder.fetch(job.first_step * depth);
+    OperandOf<TeamType, typename Left::Element, rows, depth> operand;
+    const auto decode = [&](int step, auto part) {
+      decoder.template deal<decltype(part)::value>(team, operand, (job.first_step + step) * depth);
+    };
+    software_pipeline<Left::parts>(team, job.steps, sum, rings, decode, [&](auto part) {
+      team.template mma_part<decltype(part)::value * width, width>(sum, operand,
+                                                                   Right::template matrix<Side::right, 0>(rings));
+    });
   }
 
   detail::ProductMemory<PipelineType, typename Right::Shared> memory_;

@@ -2,9 +2,11 @@
 //
 //   runs                    how many runs of 16 elements are worth loading together
 //   has_scale, has_offset   whether a WeightRun's may be other than 1 and 0
+//   is_signed               whether its values may be negative; if not, they are under 128
 //   lines(), depth()        the sizes; the depth is a whole number of `runs` runs
 //   group(n)                the same, with that group as the first
 //   load<Runs>(line, k)     starts to fetch them from the first group, and waits for nothing
+//   prefetch(line, k, ahead)  brings what lies that many elements further on, a multiple of 256, into the cache
 //   decode(loaded, k, n)    the n-th of those runs
 //   line_scale(line)        by which a whole line is still to be multiplied
 #pragma once
@@ -19,6 +21,14 @@ struct WeightRun {
   float scale, offset;
 
   PK_DEVICE float operator[](int i) const { return fma(byte_as_float(values.word[i / 4], i % 4), scale, offset); }
+
+  // Exact enough to be rounded to 16 bits, in two instructions: the byte goes into the middle of a float, and the
+  // offset takes that float away again. Values that may be negative go lower down, to leave room for their top bit.
+  template <bool Signed> PK_DEVICE float roughly(int i) const {
+    if (!Signed) return fma(gguf::detail::plus_128(values.word[i / 4], i % 4), scale, fma(-128.0f, scale, offset));
+    const uint32 bits = select_bytes(values.word[i / 4] ^ 0x80808080u, 0x47000000u, 0x07040004u | i % 4 << 8);
+    return fma(bit_cast<float>(bits), scale, fma(-32896.0f, scale, offset));
+  }
 };
 
 // With a scale for each Block elements, or if that is 0, for each line.
@@ -28,7 +38,7 @@ template <int Block> struct Int8Weights {
     Tensor<const float, 3> scales;  // [groups, lines, blocks]
   )
   static constexpr int runs = 1;
-  static constexpr bool has_scale = Block != 0, has_offset = false;
+  static constexpr bool has_scale = Block != 0, has_offset = false, is_signed = true;
 
   template <int Runs> struct Loaded {
     Vector<int8, WeightRun::size> bytes;
@@ -46,6 +56,8 @@ template <int Block> struct Int8Weights {
     else return {bytes, 1.0f};
   }
 
+  PK_DEVICE void prefetch(int line, uint32 k, int ahead) const { pk::prefetch(values.at(0, line) + k + ahead); }
+
   template <int Runs> static PK_DEVICE WeightRun decode(const Loaded<Runs>& loaded, uint32, int) {
     return {loaded.bytes, has_scale ? loaded.scale : 1.0f, 0.0f};
   }
@@ -59,7 +71,7 @@ template <class Type, int Alignment> struct PackedWeights {
     Tensor<const uint8, 3> scales;  // the blocks' headers
   )
   static constexpr int runs = 2;
-  static constexpr bool has_scale = true, has_offset = Type::has_offset;
+  static constexpr bool has_scale = true, has_offset = Type::has_offset, is_signed = !has_offset;
 
   template <int Runs> struct Loaded {
     uint32 low[Runs * Type::low_bits / 2], high[max(Runs * Type::high_bits / 2, 1)];
@@ -73,12 +85,16 @@ template <class Type, int Alignment> struct PackedWeights {
 
   template <int Runs> PK_DEVICE Loaded<Runs> load(int line, uint32 k) const {
     Loaded<Runs> loaded;
-    const uint8* codes = values.at(0, line);
-    load_words(loaded.low, codes + k / 8 * Type::low_bits);
-    if constexpr (Type::high_bits != 0)
-      load_words(loaded.high, codes + uint32(depth()) / 8 * Type::low_bits + k * Type::high_bits / 32 * 4);
-    loaded.header = Type::load(scales.at(0, line) + k / Type::block * Type::header_bytes, k % Type::block / 32);
+    load_words(loaded.low, low_at(line, k));
+    if constexpr (Type::high_bits != 0) load_words(loaded.high, high_at(line, k));
+    loaded.header = Type::load(header_at(line, k), k % Type::block / 32);
     return loaded;
+  }
+
+  PK_DEVICE void prefetch(int line, uint32 k, int ahead) const {
+    pk::prefetch(low_at(line, k) + ahead / 8 * Type::low_bits);
+    if (Type::high_bits != 0) pk::prefetch(high_at(line, k) + ahead / 8 * Type::high_bits);
+    pk::prefetch(header_at(line, k) + ahead / Type::block * Type::header_bytes);
   }
 
   template <int Runs> static PK_DEVICE WeightRun decode(const Loaded<Runs>& loaded, uint32 k, int n) {
@@ -96,6 +112,12 @@ template <class Type, int Alignment> struct PackedWeights {
   }
 
  private:
+  PK_DEVICE const uint8* low_at(int line, uint32 k) const { return values.at(0, line) + k / 8 * Type::low_bits; }
+  PK_DEVICE const uint8* high_at(int line, uint32 k) const { return low_at(line, depth()) + k * Type::high_bits / 32 * 4; }
+  PK_DEVICE const uint8* header_at(int line, uint32 k) const {
+    return scales.at(0, line) + k / Type::block * Type::header_bytes;
+  }
+
   template <int Bits> static PK_DEVICE uint32 four(const uint32* words, int n) {
     return words[n * Bits / 8] >> n * Bits % 8 & ((1u << Bits) - 1) * 0x01010101u;
   }

@@ -66,6 +66,15 @@ template <class T, int R, int C> constexpr bool is_held<HeldTile<T, R, C>> = tru
 template <class T> constexpr bool in_registers = is_held<T>;
 template <class T, class Piece, int R, int S> constexpr bool in_registers<OperandTile<T, Piece, R, S>> = true;
 
+// How a left factor is dealt to lanes that work it out for themselves. A lane has `slots` rows of each block. Each
+// row's lanes have a seat, and take its columns in turn, `run` at a time.
+struct Dealing {
+  static constexpr int slots = Atom::dealt_slots, run = Atom::dealt_run, seats = wave_size * slots / 16;
+
+  // Of the n-th element that a seat is dealt.
+  static PK_DEVICE constexpr uint32 col(uint32 seat, uint32 n) { return (n / run * seats + seat) * run + n % run; }
+};
+
 // Where a wave's blocks lie in its team's tile: block (i, j) starts at (row + i * row_step, col + j * 16).
 struct Placement {
   int row, row_step, col;

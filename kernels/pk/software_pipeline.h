@@ -178,6 +178,25 @@ PK_DEVICE void software_pipeline(TeamType& team, int steps, InParts<Parts, Spare
       detail::take_parts<1, Parts, lag, ReadsTiles, Slot>(team, rings, start, note, arithmetic);
 }
 
+// Steps in `Parts` parts, whose left factors come from arithmetic: make(step, part) works one out, and start(part)
+// adds its product to `sum`. Each part needs registers of its own. `part` is a constant.
+template <int Parts, class TeamType, class Result, class Rings, class Make, class Start>
+PK_DEVICE void software_pipeline(TeamType& team, int steps, Result& sum, Rings rings, Make make, Start start) {
+  constexpr int lag = detail::overlaps<TeamType, Rings> && Parts > 1 && Rings::Ring::stages > 1;
+  PK_ROLLED for (int step = 0; step < steps; ++step)
+    repeat<Parts>([&](auto part) {
+      make(step, part);
+      if (lag) team.wait();
+      if (lag && part == 0 && step > 0) rings.release();
+      if (part == 0) rings.acquire();
+      start(part);
+      if (!lag) team.wait();
+      if (!lag && part == Parts - 1) rings.release();
+    });
+  detail::wait_for<0>(team, sum);
+  if (lag && steps > 0) rings.release();
+}
+
 // Within one step: products whose results are wanted only at its end, beside one whose result is wanted at once.
 // early() and late() each start one of the former; urgent() starts the latter, whose `result` use() then reads.
 template <class TeamType, class Early, class Late, class Urgent, class Result, class Use>

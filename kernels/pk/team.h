@@ -73,6 +73,10 @@ template <int WaveRows, int WaveCols = 1> class Team {
     start<false, First, First + Depth>(product, a, b);
   }
 
+  template <int First, int Depth, class Acc, class A, class B> PK_DEVICE void mma_part(Acc& sum, const A& a, const B& b) {
+    start<true, First, First + Depth>(sum, a, b);
+  }
+
   // Returns when all but the newest `Pending` products are done. Name the tiles that you are about to read.
   template <int Pending = 0, class... Acc> PK_DEVICE void wait(Acc&... done) {
     engine_.template wait<Pending>(done...);
@@ -138,6 +142,23 @@ template <int WaveRows, int WaveCols = 1> class Team {
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
       PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
         operand.x[i][j] = engine_.template to_piece<typename A::Element, Side::left>(tile.x[i][j]);
+  }
+
+  // Fills Cols columns of a left factor, from First on, with value(slot, n): the n-th of those elements of
+  // dealt_row(slot) that go to this lane's seat.
+  template <int First, int Cols, class A, class F> PK_DEVICE void deal(A& operand, F value) const {
+    static_assert(WaveCols == 1, "a left factor needs whole rows, so the team must not split columns");
+    PK_UNROLL for (int i = 0; i < A::row_blocks; ++i)
+      PK_UNROLL for (int j = 0; j < Cols / 16; ++j) {
+        float block[Atom::elements];
+        atom().deal(block, [&](int slot, int n) { return value(i * Dealing::slots + slot, 16 / Dealing::seats * j + n); });
+        operand.x[i][First / 16 + j] = engine_.template to_piece<typename A::Element, Side::left>(block);
+      }
+  }
+
+  PK_DEVICE int seat() const { return atom().dealt_seat(); }
+  PK_DEVICE int dealt_row(int slot) const {
+    return (slot / Dealing::slots * WaveRows + wave_) * 16 + atom().dealt_row(slot % Dealing::slots);
   }
 
   // ---- Memory

@@ -20,6 +20,7 @@ from portakern.weights import are_few
 _MOST_ROWS, _MOST_ELEMENTS, _LONGEST_ROW = 8, 16384, 32768
 _SCRATCH_BYTES = 256
 _THREADS = 512
+_PREFETCHES = False
 _LOADS_AHEAD = 8  # of weights, in each lane
 _MOST_LINES = 1024  # of a block, so that groups of unequal size still share the device evenly
 _MOST_RUNS_HELD = 2
@@ -66,14 +67,14 @@ def multiply(
     ahead = min(power_of_two_from(ceil_div(runs, runs_in_load * wave_size)), loads)
     wanted = power_of_two_from(ceil_div(block_lines * wave_size, threads))
     lines = min(wanted, max(loads // ahead, 1 + (weight.is_packed or share.rows * share.planes > _MOST_READS)))
-    lines = min(lines, _MOST_SUMS // share.rows)
+    lines = min(lines, max(_MOST_SUMS // runs_in_load // share.rows, 1))
     needed = ceil_div(runs * share.rows, threads) if quantizes and not form.a_block else 1
     kernel = templates.kernel(
         "int8/few_rows", element=x.dtype, weights=weight.type, bias=x.dtype if bias is None else bias.dtype,
         rotate=weight.rotated, whole=x.shape[1] % RUN == 0 and arguments.is_source(x), quantizes=quantizes,
         block=form.a_block, high_plane=form.high_plane, rows=share.rows, held=min(needed, _MOST_RUNS_HELD),
         is_long=needed > _MOST_RUNS_HELD, threads=threads, lines=lines, ahead=min(ahead, max(loads // lines, 1)),
-        **grouping(offsets),
+        prefetches=_PREFETCHES and weight.is_packed, **grouping(offsets),
     )  # fmt: skip
     tuning.explain(lambda: f"int8, M={M} N={N} K={K}: one launch, as {share.rows} rows are quick to prepare.")
     block_lines = round_up(block_lines, lines)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from portakern.ops import autocast, checks
-from portakern.ops.int8 import few_rows, float_product, product, quantizing, stored
+from portakern.ops.int8 import dealt_product, few_rows, float_product, product, quantizing, stored
 from portakern.ops.int8.weight import check_block, check_weight
 from portakern.ops.op import Op
 from portakern.ops.operands import as_source, contiguous, reshaped
@@ -96,14 +96,13 @@ def multiply(
     form, source = product.Form(block * (mode == "block"), weight_block, mode == "15bit"), stored.stored(plan, weight)
 
     share = few_rows.share(plan.site, rows, source, form, quantizes=mode != "float")
-    if share or mode == "float" or source.is_packed or (offsets is not None and form.block):
-        out, bias = plan.empty(shape, x.dtype), bias if bias is None or bias.dim() == 2 else bias[None]
-        operands = (out.view(rows, source.lines), x, source, bias, offsets)
-        if share:
-            few_rows.multiply(plan, *operands, share, form)
-        else:
-            float_product.multiply(plan, *operands, None if mode == "float" else form.a_block, is_wide)
+    operands = (x, source, bias if bias is None or bias.dim() == 2 else bias[None], offsets)
+    if share:
+        out = plan.empty(shape, x.dtype)
+        few_rows.multiply(plan, out.view(rows, source.lines), *operands, share, form)
         return out
+    if mode == "float" or source.is_packed or (offsets is not None and form.block):
+        return dealt_product.multiply(plan, shape, *operands, None if mode == "float" else form.a_block, is_wide)
 
     low, high, own_scales = quantizing.quantized(plan, x, form.a_block, weight.rotated, bool(form.high_plane))
     lines = math.prod(source.values.shape[:2])

@@ -18,6 +18,7 @@ RUN = 16  # of one thread
 _GROUP = ROTATION // RUN  # of lanes, which exchange values
 _USUAL_THREADS, _MOST_THREADS, _MOST_RUNS_HELD = 256, 1024, 2
 _NARROW_RUNS = 64  # rows with fewer share a block
+_RESTORED_BY_BLOCK = 128 * RUN
 _RESIDENT_THREADS = 1024  # about, on a multiprocessor
 
 
@@ -75,12 +76,13 @@ def quantized(
 
 def restore(
     plan: Plan, out: torch.Tensor, values: torch.Tensor, rotate: bool, scales: Any = None, block: int = 0,
-    factor: float = 1.0,
+    factor: float = 1.0, deals: bool = False,
 ) -> torch.Tensor:  # fmt: skip
     """Fills `out` with the first columns of the values times `factor` and any scales, and rotated back."""
+    kernel = templates.kernel("int8/restore", input=values.dtype, output=out.dtype, rotate=rotate, deals=deals)
     plan.launch(
-        templates.kernel("int8/restore", input=values.dtype, output=out.dtype, rotate=rotate), values=values,
-        scales=scales, out=out.view(len(values), out.shape[-1]), block_size=block or max(values.shape[1], 1),
-        factor=factor, grid=len(values),
+        kernel, values=values, scales=scales, out=out.view(len(values), out.shape[-1]), factor=factor,
+        block_size=block or max(values.shape[1], 1), grid=len(values) * ceil_div(out.shape[-1], _RESTORED_BY_BLOCK),
+        leaves_room=deals,
     )  # fmt: skip
     return out

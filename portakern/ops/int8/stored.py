@@ -52,6 +52,11 @@ def _aligned(plan: Plan, rows: torch.Tensor) -> torch.Tensor:
     return plan.fill(plan.empty(rows.shape, rows.dtype), rows)
 
 
+def product_dtype(dtype: torch.dtype, is_wide: bool) -> torch.dtype:
+    """In which activations of that dtype meet the weights."""
+    return torch.float32 if is_wide and dtype == torch.float16 else dtype
+
+
 def grouping(offsets: Any) -> dict[str, Any]:
     """For the config of a kernel that may take groups."""
     return {"grouped": offsets is not None, "offset": torch.int32 if offsets is None else offsets.dtype}

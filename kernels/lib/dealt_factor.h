@@ -1,0 +1,86 @@
+// A left factor of lib/weights.h that goes from global memory to the matrix unit by way of registers alone.
+//
+// The matrix unit wants neighbouring columns in different lanes, while a lane decodes best 32 neighbours that share a
+// scale. The order of K is free if both factors agree, so the right factor must have its column k at dealt_col(k).
+#pragma once
+#include "lib/factors.h"
+
+namespace pk {
+
+constexpr int dealt_span = 2 * WeightRun::size;
+
+// It stays within the same 128 columns.
+PK_DEVICE uint32 dealt_col(uint32 k) {
+  constexpr uint32 round = dealt_span * Dealing::seats;
+  return k / round * round + Dealing::col(k % round / dealt_span, k % dealt_span);
+}
+
+// Depth is a multiple of 128. What lies Ahead elements on is asked into the cache. Line scales are left to the epilogue.
+template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtFactor {
+  using Element = T;
+  using Source = Weights;
+  using Rings = RingList<>;
+  static constexpr int lines = Lines, depth = Depth, planes = 1, block = 0;
+  static constexpr bool converts = true;
+  static constexpr int parts = Depth / (WeightRun::size * Dealing::seats);  // each has one run for each seat
+
+  template <class F> static PK_DEVICE auto load(const Source&, int, int, int, F f) { return f(); }
+
+  // For all of a block's threads, which need not have waited for earlier kernels.
+  static PK_DEVICE void prefetch(const Source& weights, int first_line, int k) {
+    constexpr int per_line = Ahead / dealt_span;
+    PK_ROLLED for (int n = thread_index(); n < Lines * per_line; n += block_size()) {
+      const int line = first_line + n / max(per_line, 1), col = k + n % max(per_line, 1) * dealt_span;
+      if (line < weights.lines() && col < weights.depth()) weights.prefetch(line, col, 0);
+    }
+  }
+
+  // A lane's share of one step, and of the next on its way.
+  template <class TeamType> class Decoder {
+    static constexpr int runs = Weights::runs, slots = Lines / 16 / TeamType::waves * Dealing::slots;
+
+    struct Step { typename Weights::template Loaded<runs> loaded[parts / runs][slots]; };
+
+    // Of this lane's run in that part of a step.
+    PK_DEVICE uint32 col(uint32 k, int part) const {
+      return k + (part / 2 * Dealing::seats + seat_) * dealt_span + part % 2 * WeightRun::size;
+    }
+
+    const Weights weights_;
+    const uint32 seat_;
+    int line_[slots];
+    Step now_, next_;
+
+   public:
+    PK_DEVICE Decoder(const TeamType& team, const Weights& weights, int first_line)
+        : weights_(weights), seat_(team.seat() % uint32(Dealing::seats)) {
+      PK_UNROLL for (int slot = 0; slot < slots; ++slot)
+        line_[slot] = min(first_line + team.dealt_row(slot), weights.lines() - 1);
+    }
+
+    // What lies past an end is loaded from the end: the right factor is zero there, or the result is not written.
+    PK_DEVICE void fetch(uint32 k) {
+      PK_UNROLL for (int part = 0; part < parts; part += runs) {
+        const int own = min(int(col(k, part)), weights_.depth() - runs * WeightRun::size);
+        const bool looks_ahead = Ahead > 0 && part % 2 == 0 && own + Ahead < weights_.depth();
+        PK_UNROLL for (int slot = 0; slot < slots; ++slot) {
+          next_.loaded[part / runs][slot] = weights_.template load<runs>(line_[slot], own);
+          if (looks_ahead) weights_.prefetch(line_[slot], own, Ahead);
+        }
+      }
+    }
+
+    template <int Part, class Operand> PK_DEVICE void deal(const TeamType& team, Operand& operand, uint32 k) {
+      constexpr int width = Depth / parts;
+      if (Part == 0) now_ = next_, fetch(k + Depth);
+      WeightRun run[slots];
+      PK_UNROLL for (int slot = 0; slot < slots; ++slot)
+        run[slot] = Weights::decode(now_.loaded[Part / runs][slot], col(k, Part / runs * runs), Part % runs);
+      team.template deal<Part * width, width>(operand, [&](int slot, int n) {
+        return sizeof(T) == 2 ? run[slot].template roughly<Weights::is_signed>(n) : run[slot][n];
+      });
+    }
+  };
+};
+
+}  // namespace pk

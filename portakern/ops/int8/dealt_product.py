@@ -1,0 +1,79 @@
+"""A layer whose activations stay floats. Its weights become floats in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from portakern.ops import partial_sums, templates
+from portakern.ops.int8 import quantizing
+from portakern.ops.int8.stored import Stored, grouping, product_dtype, slots
+from portakern.ops.plan import Plan
+from portakern.ops.shared_memory import first_that_fits, tile, total_bytes
+from portakern.ops.sizes import ceil_div, power_of_two_from, round_up
+from portakern.runtime.dispatch import Site
+
+_FP16_HEADROOM = 16.0  # a rotation can make an element sqrt(128) times as large
+_ROUND = 128  # of columns, within which they are dealt
+_LEAST_DEPTH_OF_SPLIT = 512
+_BUSY_SHARE = 0.75  # of the multiprocessors
+
+
+class Tiles(NamedTuple):
+    rows: int  # of x
+    lines: int  # of the weights
+    waves: int
+    depth: int
+    stages: int
+    ahead: int = 0
+    resident: int = 1
+    splits: int = 1
+
+    def config(self, dtype: torch.dtype, site: Site) -> dict[str, Any]:
+        ring = tile(dtype, self.rows, self.depth).ring(self.stages)
+        team = {"lines": self.lines, "waves": self.waves, "ahead": self.ahead, "resident": self.resident}
+        return {"right_ring": ring, **team, "shared_bytes": total_bytes([ring], self.waves, site.target)}
+
+
+def _tiles(site: Site, dtype: torch.dtype, M: int, groups: int, weight: Stored) -> Tiles:
+    target, rows = site.target, max(power_of_two_from(ceil_div(M, groups)), 16)
+    if target.asynchronous_products and dtype.itemsize == 2:
+        rows = min(rows, 256)
+        shapes = [Tiles(rows, 128, 8, 256 if rows <= 64 else 128, 3, 1024), Tiles(min(rows, 64), 128, 8, 128, 2)]
+    else:
+        rows = min(rows, 128 if target.wave_size == 64 and dtype.itemsize == 2 else 64)
+        stages = 1 if target.prefetches_in_registers else 2
+        shapes = [Tiles(rows, 128, 8, 128, stages), Tiles(min(rows, 32), 64, 4, 128, 1)]
+    tiles = first_that_fits(shapes, lambda tiles: tiles.config(dtype, site)["shared_bytes"], target)
+    jobs = max(groups * ceil_div(M, groups * tiles.rows) * ceil_div(weight.lines, tiles.lines), 1)
+    splits = min(site.device.multiprocessors // jobs, weight.depth // _LEAST_DEPTH_OF_SPLIT)
+    return tiles._replace(splits=max(splits, 1))
+
+
+def multiply(
+    plan: Plan, shape: Sequence[int], x: torch.Tensor, weight: Stored, bias: Any, offsets: Any, block: int | None,
+    is_wide: bool,
+) -> torch.Tensor:  # fmt: skip
+    """Given a block, or 0 for the row, x is first rounded to int8. Against a rotated weight it is rotated too."""
+    dtype, M, N = product_dtype(x.dtype, is_wide), len(x), weight.lines
+    headroom = _FP16_HEADROOM if weight.rotated and dtype == torch.float16 else 1.0
+    dealt = plan.empty((M, round_up(weight.depth, _ROUND)), dtype)
+    if block is None:
+        quantizing.restore(plan, dealt, x, weight.rotated, factor=1 / headroom, deals=True)
+    else:
+        values, _, scales = quantizing.quantized(plan, x, block, weight.rotated)
+        quantizing.restore(plan, dealt, values, False, scales.T[:M], block, 1 / headroom, deals=True)
+
+    tiles = _tiles(plan.site, dtype, M, max(min(len(weight.values), M), 1), weight)
+    out = plan.empty((tiles.splits, M, N), torch.float32) if tiles.splits > 1 else plan.empty(shape, x.dtype)
+    kernel = templates.kernel(
+        "int8/dealt_matmul", weights=weight.type, output=out.dtype, bias=torch.float32 if bias is None else bias.dtype,
+        **grouping(offsets), **tiles.config(dtype, plan.site),
+    )  # fmt: skip
+    plan.launch(
+        kernel, x=dealt, values=weight.values, scales=weight.scales, bias=bias, offsets=offsets, factor=headroom,
+        out=out.view(tiles.splits, M, N), jobs=slots(M, tiles.rows, offsets) * ceil_div(N, tiles.lines) * tiles.splits,
+    )  # fmt: skip
+    return partial_sums.summed(plan, out.transpose(0, 1), shape, x.dtype) if tiles.splits > 1 else out
