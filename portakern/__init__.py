@@ -2,7 +2,8 @@
 
 from portakern import distributed, flash_attn, integrations, nn, reference
 from portakern.nn.conversion import quantize_model
-from portakern.nn.gguf_files import from_gguf, read_gguf
+from portakern.nn.gguf_files import read_gguf
+from portakern.nn.gguf_weights import from_gguf
 from portakern.ops.attention import attention, scaled_dot_product_attention
 from portakern.ops.attention.merge import merge_attention
 from portakern.ops.attention.rope import rope

@@ -1,6 +1,7 @@
-"""Checks a GGUF file's header before the gguf package parses it.
+"""A GGUF file's header.
 
-That parser trusts every count, and makes an object for each element of an array, so one damaged count can take hours.
+The gguf package's parser trusts every count, and makes several objects for each element of an array. So one damaged
+count can take it hours, and a large vocabulary takes it ten seconds.
 """
 
 from __future__ import annotations
@@ -8,14 +9,23 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 BIG_ENDIAN = "its byte order is big-endian: convert it with gguf's `gguf-convert-endian FILE little`"
 MOST_ENTRIES = 2**22  # of one array, and of the lists of keys and of tensors. Large vocabularies have about 2**18
 
 _STRING, _ARRAY, _UINT32 = 8, 9, 4
-_SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _MOST_DIMENSIONS, _LONGEST_NAME, _DEEPEST_ARRAY = 8, 2**16 - 1, 8
+
+
+class Entry(NamedTuple):
+    """A tensor's."""
+
+    kind: int
+    shape: tuple[int, ...]  # in torch's order
+    start: int  # in the file
+    end: int
 
 
 class _Cursor:
@@ -37,25 +47,28 @@ class _Cursor:
             raise ValueError(f"its header is damaged: {what} at byte {start} must be {least} to {most}, got {count}")
         return count
 
+    def text(self, length: int) -> str:
+        return self.data[self.skip(length) : self.place].decode(errors="replace")
+
     def name(self) -> str:
-        start = self.skip(self.count("Q", "a name's length", _LONGEST_NAME, 1))
-        return bytes(self.data[start : self.place]).decode()
+        return self.text(self.count("Q", "a name's length", _LONGEST_NAME, 1))
 
-    def skip_values(self, kind: int, count: int = 1, depth: int = 0) -> None:
-        if kind in _SCALAR_BYTES:
-            self.skip(count * _SCALAR_BYTES[kind])
-        elif kind == _STRING:
-            for _ in range(count):
-                self.skip(self.number("Q"))
-        elif kind == _ARRAY and depth < _DEEPEST_ARRAY:
-            for _ in range(count):
-                self.skip_values(self.number("I"), self.count("Q", "an array's length", MOST_ENTRIES), depth + 1)
-        else:
-            raise ValueError(f"its header is damaged: the value at byte {self.place} has type {kind}")
+    def values(self, kind: int, count: int = 1, depth: int = 0) -> list[Any]:
+        if kind in _SCALARS:
+            layout = struct.Struct(f"<{count}{_SCALARS[kind]}")
+            return list(layout.unpack_from(self.data, self.skip(layout.size)))
+        if kind == _STRING:
+            return [self.text(self.count("Q", "a string's length", 2**26)) for _ in range(count)]
+        if kind == _ARRAY and depth < _DEEPEST_ARRAY:
+            return [
+                self.values(self.number("I"), self.count("Q", "an array's length", MOST_ENTRIES), depth + 1)
+                for _ in range(count)
+            ]
+        raise ValueError(f"its header is damaged: the value at byte {self.place} has type {kind}")
 
 
-def check(data: Any, block_sizes: Mapping[Any, tuple[int, int]]) -> None:
-    """Raises ValueError unless the header can be walked, and its tensors lie inside the file.
+def parse(data: Any, block_sizes: Mapping[Any, tuple[int, int]]) -> tuple[dict[str, Any], dict[str, Entry]]:
+    """The metadata and the tensors. Raises ValueError if the header is damaged, or a tensor lies outside the file.
 
     Args:
         block_sizes: for each type of tensor, the elements and the bytes of one block.
@@ -68,28 +81,33 @@ def check(data: Any, block_sizes: Mapping[Any, tuple[int, int]]) -> None:
         raise ValueError(BIG_ENDIAN if version in (2 << 24, 3 << 24) else f"its version must be 2 or 3, got {version}")
     tensors, keys = (cursor.count("Q", f"the number of {what}", MOST_ENTRIES) for what in ("tensors", "keys"))
 
-    alignment = 32
+    metadata: dict[str, Any] = {}
     for _ in range(keys):
         key, kind = cursor.name(), cursor.number("I")
-        if (key, kind) == ("general.alignment", _UINT32):
-            alignment = cursor.count("I", key, 2**31, 1)
-        else:
-            cursor.skip_values(kind)
+        if key in metadata or (key == "general.alignment" and kind != _UINT32):
+            raise ValueError(f"its header is damaged: {key!r} comes twice, or has the wrong type")
+        metadata[key] = cursor.count("I", key, 2**31, 1) if key == "general.alignment" else cursor.values(kind)[0]
 
-    ends = {}
+    entries = {}
     for _ in range(tensors):
-        name = cursor.name()
-        size = math.prod(cursor.number("Q") for _ in range(cursor.count("I", "a tensor's rank", _MOST_DIMENSIONS)))
+        if (name := cursor.name()) in entries:
+            raise ValueError(f"its header is damaged: tensor {name!r} comes twice")
+        sizes = [cursor.number("Q") for _ in range(cursor.count("I", "a tensor's rank", _MOST_DIMENSIONS))]
         if (kind := cursor.number("I")) not in block_sizes:
             raise ValueError(f"tensor {name!r} has type {kind}, which this release of gguf does not know")
-        elements, length = block_sizes[kind]
-        ends[name] = cursor.number("Q") + size * length // elements
+        (elements, length), offset = block_sizes[kind], cursor.number("Q")
+        if math.prod(sizes[:1]) % elements:
+            raise ValueError(f"tensor {name!r} has rows of {math.prod(sizes[:1])}, and blocks of {elements}")
+        entries[name] = Entry(kind, tuple(sizes[::-1]), offset, offset + math.prod(sizes) * length // elements)
 
+    alignment = metadata.get("general.alignment", 32)
     start = cursor.place + -cursor.place % alignment
-    for name, end in ends.items():
-        if start + end > len(data):
-            raise ValueError(f"it is cut off: tensor {name!r} ends at byte {start + end}, and the file at {len(data)}")
+    entries = {name: each._replace(start=start + each.start, end=start + each.end) for name, each in entries.items()}
+    for name, entry in entries.items():
+        if entry.end > len(data):
+            raise ValueError(f"it is cut off: tensor {name!r} ends at byte {entry.end}, and the file at {len(data)}")
     # With too low a count, the others' data would be read from the wrong place.
-    is_longer = len(data) > start + max(ends.values(), default=0) + alignment
+    is_longer = len(data) > max((entry.end for entry in entries.values()), default=start) + alignment
     if is_longer and 0 < cursor.number("Q") <= _LONGEST_NAME:
         raise ValueError(f"its header is damaged: it counts {tensors} tensors, and lists more")
+    return metadata, entries

@@ -1,9 +1,10 @@
-"""Hugging Face Transformers: `register()`, then `attn_implementation="portakern"` or `Int8Config()`."""
+"""Hugging Face Transformers: `register()`, then `attn_implementation="portakern"` or `Int8Config()`; `load_gguf`."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 from typing import Any
 
 import torch
@@ -29,6 +30,25 @@ def register() -> None:
     if paged.IS_SUPPORTED:
         for name in PAGED_NAMES:
             AttentionInterface.register(name, attention.attend_in_batching)
+
+
+def load_gguf(
+    path: str | os.PathLike[str], *, device: Any = None, dtype: torch.dtype | None = None, tokenizer: bool = True
+) -> tuple[Any, Any]:
+    """A model with our attention and packed weights, and its tokeniser or None. docs/gguf.md has the details.
+
+    Args:
+        path: a GGUF file, or any part of a split one.
+        dtype: of the activations and the float tensors. By default it is that of the file's float weights. If there
+            are none, it is bf16 on a GPU and fp32 on the CPU.
+        tokenizer: False leaves it out.
+    """
+    register()
+    from portakern.integrations.transformers import gguf_model
+
+    model, loaded = gguf_model.load(path, device, dtype, tokenizer)
+    _make_saveable(model, selection.Options.checked(None, True, None, None))
+    return model, loaded
 
 
 def _check_release() -> None:
