@@ -8,6 +8,9 @@ import pytest
 gguf = pytest.importorskip("gguf")
 
 WIDTH, HEADS, KV_HEADS, HEAD_SIZE, INNER, EXPERTS, WORDS = 64, 4, 2, 32, 96, 4, 96
+# A tokeniser with a token for each letter.
+_TOKENS = ["<unk>", "<s>", "</s>", "▁", "\n", *map(chr, range(33, 33 + WORDS - 5))]
+LETTERS = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": _TOKENS}
 
 
 def finish(writer):

@@ -1,11 +1,13 @@
 """`portakern quality`."""
 
 import gzip
+import json
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
-from portakern.tools import quality
+from portakern.tools import cli, quality
 
 TEXT = b"The quick brown fox jumps over the dog.\n\n"
 
@@ -46,8 +48,27 @@ def test_quality_ranks_the_modes():
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=50, n_embd=64, n_layer=1, n_head=1, initializer_range=0.2)
-    row, fine = quality.measure(
-        transformers.GPT2LMHeadModel(config).eval(), torch.randint(50, (65,)), ["row", "15bit"], 32
-    )
+    model = transformers.GPT2LMHeadModel(config).eval()
+    row, fine = quality.measure(model, quality.windows_of(torch.randint(50, (65,)), 32), ["row", "15bit"])
     assert 0 < fine.kl_divergence < row.kl_divergence < 0.01
     assert row.perplexity == pytest.approx(row.unquantised_perplexity, rel=0.05)
+
+
+def test_a_gguf_file_has_llama_perplexitys_figure(tmp_path, monkeypatch):
+    """From `llama-perplexity -c 32 --chunks 2`, b9222, with the same weights in F32 and an fp32 cache."""
+    pytest.importorskip("transformers")
+    from gguf_models import LETTERS, write
+
+    monkeypatch.setattr(cli.common, "best_device", lambda: torch.device("cpu"))
+    (tmp_path / "text").write_bytes(TEXT * 2)
+    arguments = ["quality", str(write(tmp_path / "model", metadata=LETTERS)), str(tmp_path / "text"), "--json"]
+    result = CliRunner().invoke(cli.app, [*arguments, "--tokens=64", "--window=32", "--context=16"])
+    rows = {row["mode"]: row for row in json.loads(result.stdout)["modes"]}
+    assert list(rows) == ["default", "decode", "float"]
+    for key in ("perplexity", "unquantised_perplexity"):
+        assert rows["float"][key] == pytest.approx(399.5847, rel=1e-5)
+    assert rows["float"]["kl_divergence"] < 1e-9 and rows["decode"]["kl_divergence"] < 0.004
+
+    write(tmp_path / "model")
+    result = CliRunner().invoke(cli.app, arguments)
+    assert result.exit_code == 2 and "has no tokeniser" in result.stdout

@@ -153,6 +153,18 @@ def test_experts_of_mixed_types(path):
     assert_as_llama_cpp(model, "qwen3moe")
 
 
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [("llama 3.1", None), ("mixtral", None), ("qwen3moe", None), ("gemma3", None), ("qwen2", {"token_embd": "F32"})],
+)
+def test_it_saves_and_loads(name, kinds, path, tmp_path):
+    model, _ = hf.load_gguf(write(path, **MODELS[name], kinds=kinds))
+    model.save_pretrained(tmp_path / "saved")
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved", attn_implementation="eager")
+    model.set_attn_implementation("eager")
+    assert torch.equal(logits(again), logits(model)) and nbytes(again) <= 1.05 * path.stat().st_size
+
+
 ONES = numpy.ones(HEAD_SIZE // 2, numpy.float32)
 
 
