@@ -99,6 +99,7 @@ struct Atom : detail::LearntCoordinates {
   PK_DEVICE Atom(int lane, void* scratch) : lane(lane), scratch(scratch) {}
 
   static constexpr int dealt_slots = 1, dealt_run = 256 / wave_size;
+  static constexpr bool deals_pairs = false;
   PK_DEVICE int dealt_row(int) const { return uint32(lane) % 16; }
   PK_DEVICE int dealt_seat() const { return uint32(lane) / 16; }
   template <class F> PK_DEVICE void deal(float (&block)[elements], F value) const {

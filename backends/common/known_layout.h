@@ -34,6 +34,7 @@ template <class Layout> struct KnownLayoutAtom : Layout {
 
   // A block that lanes work out for themselves is dealt to them as sums are. See Team::deal.
   static constexpr int dealt_slots = Layout::slots, dealt_run = Layout::run;
+  static constexpr bool deals_pairs = false;  // if so, there are fma_of_pairs() and deal_pairs()
   PK_DEVICE int dealt_row(int slot) const { return row(Layout::first_element(slot)); }
   PK_DEVICE int dealt_seat() const { return uint32(col(0)) / dealt_run; }
   template <class F> PK_DEVICE void deal(float (&block)[Layout::elements], F value) const {

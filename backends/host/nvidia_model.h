@@ -33,6 +33,14 @@ template <bool Transpose> void ldmatrix(uint32 (&r)[4], const void* row) {
   host::meet<LoadMatrix<Transpose>::step>(mine);
 }
 
+inline uint32 fma_bfloat2(uint32 a, uint32 b, uint32 c) {
+  const auto half_of = [&](int shift) {
+    const auto widened = [&](uint32 word) { return bit_cast<float>(word >> shift << 16); };
+    return __builtin_fmaf(widened(a), widened(b), widened(c));
+  };
+  return detail::round_to_bfloat2(half_of(0), half_of(16));
+}
+
 // mma.sync and wgmma lay out a wave's left factor and its sums in the same way.
 template <Input Type, class T, int K> void read_left_factor(T (&a)[16][K], int lane, const void* registers) {
   constexpr int run = K / 8;

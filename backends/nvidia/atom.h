@@ -60,6 +60,12 @@ struct Atom : detail::KnownLayoutAtom<detail::MmaLayout> {
     return Operand<T, S>::of([&](int e) { return block[4 * k_half<S>(e / 2) + 2 * line_half<S>(e / 2) + e % 2]; });
   }
 
+  static constexpr bool deals_pairs = true;
+  static PK_DEVICE uint32 fma_of_pairs(uint32 a, uint32 b, uint32 c) { return isa::fma_bfloat2(a, b, c); }
+  template <class F> static PK_DEVICE void deal_pairs(Operand<bfloat16, Side::left>& operand, F pair) {
+    PK_UNROLL for (int w = 0; w < 4; ++w) operand.word[w] = pair(line_half<Side::left>(w), k_half<Side::left>(w));
+  }
+
   template <class T, int N>
   PK_DEVICE void mma(Sum<T> (&sum)[elements], const Vector<T, N>& a, const Vector<T, N>& b) const {
     isa::mma<detail::input_type<T>>(sum, a.word, b.word);

@@ -30,6 +30,11 @@ template <bool Transpose> PK_DEVICE void ldmatrix(uint32 (&r)[4], const void* ro
 #undef PK_LDMATRIX
 }
 
+PK_DEVICE uint32 fma_bfloat2(uint32 a, uint32 b, uint32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // d (16 x 8) += a (16 x 32 bytes) b (32 bytes x 8)
 template <Input Type, class Total> PK_DEVICE void mma(Total* d, const uint32* a, const uint32* b) {
 #define PK_MMA(shape_and_types, c)                                                                       \

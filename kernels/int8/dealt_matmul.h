@@ -21,7 +21,7 @@ template <class C> struct DealtMatmul {
       typename C::Weights weights;
       pk::Tensor<const typename C::Bias, 2> bias;  // [groups, N], optional
       pk::Tensor<const typename C::Offset, 1> offsets;
-      pk::Tensor<typename C::Output, 3> out;  // [splits, M, N]
+      pk::Tensor<typename C::Output, 3> out;  // [splits, M, N], contiguous
       float factor;
       pk::Jobs jobs;
     )
@@ -57,10 +57,11 @@ template <class C> struct DealtMatmul {
         if (args.bias.data && job.split == 0) bias[at] = float(*args.bias.at(job.group, line));
       });
       const auto& sums = multiply();
-      const auto out = args.out.matrix(job.split).from(job.col, job.row);
+      team.for_each_row(scale, [&](pk::Position at) { scale[at] *= args.factor; });
+      typename C::Output* const out = args.out.at(job.split, job.col) + job.row;
       team.for_each(sums, [&](float sum, pk::Position at) {
-        if (at.col < job.rows && at.row < out.cols)
-          *out.at(at.col, at.row) = typename C::Output(pk::fma(sum * args.factor, scale[at], bias[at]));
+        const typename C::Output result = pk::fma(sum, scale[at], bias[at]);
+        if (at.col < job.rows && at.row < N - job.row) out[pk::int64(at.col) * N + at.row] = result;
       });
     });
   }

@@ -8,6 +8,7 @@
 #pragma once
 #include "int8/row_quantizer.h"
 #include "lib/groups.h"
+#include "lib/weights.h"
 
 namespace int8 {
 
@@ -81,16 +82,6 @@ template <class C> struct FewRows {
       const int written = pk::min(line_to_write(), end_line - 1);
       scale = weights.line_scale(written);
       if (biases.size[1] != 0) bias = *biases.at(0, written);
-      if (C::prefetches) prefetch_next(weights, end_line);
-    }
-
-    // So that the memory has work while this batch is decoded.
-    PK_DEVICE void prefetch_next(const Weights& weights, int end_line) const {
-      Batch next{line, first};
-      next.advance(weights.depth());
-      PK_UNROLL for (int l = 0; l < C::lines; ++l)
-        PK_UNROLL for (int n = 0; n < C::ahead; ++n)
-          if (next.line + l < end_line && next.col(n) < weights.depth()) weights.prefetch(next.line + l, next.col(n), 0);
     }
   };
 

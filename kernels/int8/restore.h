@@ -38,8 +38,8 @@ template <class C> struct Restore {
       constexpr int width = pk::min(+pk::Dealing::run, pk::vector_size<Output>);
       PK_UNROLL for (int first = 0; first < Run::size; first += width) {
         Output* const place = to + pk::dealt_col(col) + pk::Dealing::col(0, first);
-        if constexpr (width == 1) *place = Output(run.x[first]);
-        else pk::store_vector(place, pk::Vector<Output, width>::of([&](int i) { return run.x[first + i]; }));
+        if constexpr (width == 1) *place = Output(run.x[pk::dealt_order(first)]);
+        else pk::store_vector(place, pk::Vector<Output, width>::of([&](int i) { return run.x[pk::dealt_order(first + i)]; }));
       }
     } else if (col + Run::size <= args.out.size[1] && pk::is_aligned(to + col, 16)) {
       pk::store_vector(to + col, pk::Vector<Output, Run::size>::of([&](int i) { return run.x[i]; }));

@@ -9,10 +9,13 @@ namespace pk {
 
 constexpr int dealt_span = 2 * WeightRun::size;
 
+// Of each four elements, a lane takes the even ones first, since one mask parts those bytes from the odd ones.
+PK_DEVICE constexpr uint32 dealt_order(uint32 n) { return n / 4 * 4 + n % 2 * 2 + n / 2 % 2; }
+
 // It stays within the same 128 columns.
 PK_DEVICE uint32 dealt_col(uint32 k) {
   constexpr uint32 round = dealt_span * Dealing::seats;
-  return k / round * round + Dealing::col(k % round / dealt_span, k % dealt_span);
+  return k / round * round + Dealing::col(k % round / dealt_span, dealt_order(k % dealt_span));
 }
 
 // Depth is a multiple of 128. What lies Ahead elements on is asked into the cache. Line scales are left to the epilogue.
@@ -46,26 +49,39 @@ template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtF
       return k + (part / 2 * Dealing::seats + seat_) * dealt_span + part % 2 * WeightRun::size;
     }
 
-    const Weights weights_;
+    // Seven bits under the exponent of 128 stand for 128 more than they are, and the eighth for as much again.
+    // Values are taken from their middle, so that the scale and the offset lose no more in rounding than an element.
+    template <class Run> PK_DEVICE uint32 pair(const Run& run, int n) const {
+      constexpr uint32 both = 0x10001u, exponent = 0x4300 * both, minus_one = 0xbf80 * both;
+      const auto twice = [](float x) { return Vector<bfloat16, 2>::of([&](int) { return x; }).word[0]; };
+      const auto bytes = run.values.word[n / 2] >> n % 2 * 8;
+      const auto raised = [&](uint32 mask) { return (bytes & mask * both) | exponent_; };
+      const auto whole = Dealing::fma(Weights::middle ? exponent + Weights::middle * both : raised(0x80), minus_one, raised(0x7f));
+      if (!Weights::has_scale) return whole;
+      return Dealing::fma(whole, twice(run.scale), twice(fma(float(Weights::middle), run.scale, run.offset)));
+    }
+
     const uint32 seat_;
-    int line_[slots];
+    // An instruction has room for only one constant, so the compiler must not see that this is one.
+    const uint32 exponent_;
+    Weights line_[slots];
     Step now_, next_;
 
    public:
-    PK_DEVICE Decoder(const TeamType& team, const Weights& weights, int first_line)
-        : weights_(weights), seat_(team.seat() % uint32(Dealing::seats)) {
+    PK_DEVICE Decoder(const TeamType& team, const Weights& weights, int group, int first_line)
+        : seat_(team.seat() % uint32(Dealing::seats)), exponent_(opaque(0x43004300u | uint32(weights.lines()) >> 31)) {
       PK_UNROLL for (int slot = 0; slot < slots; ++slot)
-        line_[slot] = min(first_line + team.dealt_row(slot), weights.lines() - 1);
+        line_[slot] = weights.line(group, min(first_line + team.dealt_row(slot), weights.lines() - 1));
     }
 
     // What lies past an end is loaded from the end: the right factor is zero there, or the result is not written.
     PK_DEVICE void fetch(uint32 k) {
       PK_UNROLL for (int part = 0; part < parts; part += runs) {
-        const int own = min(int(col(k, part)), weights_.depth() - runs * WeightRun::size);
-        const bool looks_ahead = Ahead > 0 && part % 2 == 0 && own + Ahead < weights_.depth();
+        const int own = min(int(col(k, part)), line_[0].depth() - runs * WeightRun::size);
+        const bool looks_ahead = Ahead > 0 && part % 2 == 0 && own + Ahead < line_[0].depth();
         PK_UNROLL for (int slot = 0; slot < slots; ++slot) {
-          next_.loaded[part / runs][slot] = weights_.template load<runs>(line_[slot], own);
-          if (looks_ahead) weights_.prefetch(line_[slot], own, Ahead);
+          next_.loaded[part / runs][slot] = line_[slot].template load<runs>(0, own);
+          if (looks_ahead) line_[slot].prefetch(0, own, Ahead);
         }
       }
     }
@@ -76,9 +92,12 @@ template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtF
       WeightRun run[slots];
       PK_UNROLL for (int slot = 0; slot < slots; ++slot)
         run[slot] = Weights::decode(now_.loaded[Part / runs][slot], col(k, Part / runs * runs), Part % runs);
-      team.template deal<Part * width, width>(operand, [&](int slot, int n) {
-        return sizeof(T) == 2 ? run[slot].template roughly<Weights::is_signed>(n) : run[slot][n];
-      });
+      if constexpr (Dealing::in_pairs && is_same<T, bfloat16>)
+        team.template deal_pairs<Part * width, width>(operand, [&](int slot, int n) { return pair(run[slot], n); });
+      else
+        team.template deal<Part * width, width>(operand, [&](int slot, int n) {
+          return sizeof(T) == 2 ? run[slot].template roughly<Weights::middle>(dealt_order(n)) : run[slot][dealt_order(n)];
+        });
     }
   };
 };

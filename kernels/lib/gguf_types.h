@@ -24,12 +24,6 @@ PK_DEVICE float plus_128(uint32 word, uint32 byte) {
   return bit_cast<float>(select_bytes(word, 0x43000000u, 0x07000404u | byte << 16));
 }
 
-// Entry `code` of a table of 16 bytes, for each of a word's four codes.
-PK_DEVICE uint32 look_up(uint32 codes, uint32 a, uint32 b, uint32 c, uint32 d) {
-  const uint32 within = codes & 0x07070707u, is_late = (codes >> 3 & 0x01010101u) * 0xffu;
-  return (select_bytes(a, b, within) & ~is_late) | (select_bytes(c, d, within) & is_late);
-}
-
 template <int Block, int HeaderBytes, int Bits, int Zero, bool HasOffset = Zero != 0> struct Type {
   static constexpr int block = Block, header_bytes = HeaderBytes, zero = Zero;
   static constexpr int low_bits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, high_bits = Bits - low_bits;
@@ -64,7 +58,7 @@ template <int Bits> struct SixBitScales : Type<256, 16, Bits, 0, true> {
 
 struct NonLinear {
   static PK_DEVICE uint32 values(uint32 codes) {
-    return look_up(codes, 0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u);
+    return look_up({0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u}, codes);
   }
 };
 
@@ -138,7 +132,7 @@ struct MXFP4 : detail::Type<32, 1, 4, 0> {
     return {bit_cast<float>(exponent < 2 ? 0x00200000u << exponent : (exponent - 1u) << 23), 0.0f};
   }
   static PK_DEVICE uint32 values(uint32 codes) {
-    return detail::look_up(codes, 0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu);
+    return look_up({0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu}, codes);
   }
 };
 

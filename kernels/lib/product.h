@@ -196,7 +196,7 @@ template <class TeamType, class Left, class Right> class Product {
   template <class Readers, class Job>
   static PK_DEVICE void add_dealt(TeamType& team, Sums& sum, Readers rings, const LeftSource& a, const Job& job) {
     constexpr int width = depth / Left::parts;
-    typename Left::template Decoder<TeamType> decoder(team, a.group(detail::group_of(job)), job.row);
+    typename Left::template Decoder<TeamType> decoder(team, a, detail::group_of(job), job.row);
     if (job.steps > 0) decoder.fetch(job.first_step * depth);
     OperandOf<TeamType, typename Left::Element, rows, depth> operand;
     const auto decode = [&](int step, auto part) {

@@ -1,12 +1,12 @@
 // Symmetric int8 quantising to nearest even, and the Hadamard rotation that spreads outliers before it.
 #pragma once
-#include "lib/weights.h"
 
 namespace pk {
 
 // A thread's run of neighbouring elements of a row, as floats.
 struct FloatRun {
   static constexpr int size = 16, rotation = 128;
+  static constexpr float normalizer = 0.08838834764831845f;
   float x[size];
 
   // What lies past the row's end is zero.
@@ -28,28 +28,30 @@ struct FloatRun {
     return run;
   }
 
-  // The same from packed weights.
-  template <bool = false, class Type, int Alignment>
-  static PK_DEVICE FloatRun load(const PackedWeights<Type, Alignment>& weights, int line, int col) {
-    const int k = min(col, weights.depth() - size);
-    const WeightRun decoded = weights.decode(weights.template load<1>(line, k), k, 0);
-    FloatRun run;
-    PK_UNROLL for (int i = 0; i < size; ++i) run.x[i] = k == col ? decoded[i] : 0.0f;
-    return run;
-  }
-
   // The orthonormal Hadamard transform, which is its own inverse, over the runs of neighbouring lanes.
   PK_DEVICE void rotate() {
-    PK_UNROLL for (float& value : x) value *= 0.08838834764831845f;  // first, so that no sum overflows needlessly
+    PK_UNROLL for (float& value : x) value *= normalizer;  // first, so that no sum overflows needlessly
+    mix();
+    PK_UNROLL for (int span = 1; span < rotation / size; span *= 2) mix_with_lane(span);
+  }
+
+  // Its stages, each of which makes sums and differences: within the run, and with another run.
+  PK_DEVICE void mix() {
     PK_UNROLL for (int span = 1; span < size; span *= 2)
       PK_UNROLL for (int i = 0; i < size; ++i) {
         if (i & span) continue;
         const float a = x[i], b = x[i + span];
         x[i] = a + b, x[i + span] = a - b;
       }
-    PK_UNROLL for (int span = 1; span < rotation / size; span *= 2) {
-      const float sign = thread_index() & span ? -1.0f : 1.0f;
-      PK_UNROLL for (float& value : x) value = fma(value, sign, shuffle_xor(value, span));
+  }
+  PK_DEVICE void mix_with_lane(int apart) {
+    const float sign = thread_index() & apart ? -1.0f : 1.0f;
+    PK_UNROLL for (float& value : x) value = fma(value, sign, shuffle_xor(value, apart));
+  }
+  PK_DEVICE void mix_with(FloatRun& later) {
+    PK_UNROLL for (int i = 0; i < size; ++i) {
+      const float a = x[i], b = later.x[i];
+      x[i] = a + b, later.x[i] = a - b;
     }
   }
 

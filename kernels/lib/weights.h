@@ -2,9 +2,10 @@
 //
 //   runs                    how many runs of 16 elements are worth loading together
 //   has_scale, has_offset   whether a WeightRun's may be other than 1 and 0
-//   is_signed               whether its values may be negative; if not, they are under 128
+//   middle                  about half-way up its values, which are under 128; or 0, if they may be negative
 //   lines(), depth()        the sizes; the depth is a whole number of `runs` runs
 //   group(n)                the same, with that group as the first
+//   line(group, n)          the same from that line on, for a loop that should not work its address out again
 //   load<Runs>(line, k)     starts to fetch them from the first group, and waits for nothing
 //   prefetch(line, k, ahead)  brings what lies that many elements further on, a multiple of 256, into the cache
 //   decode(loaded, k, n)    the n-th of those runs
@@ -24,12 +25,22 @@ struct WeightRun {
 
   // Exact enough to be rounded to 16 bits, in two instructions: the byte goes into the middle of a float, and the
   // offset takes that float away again. Values that may be negative go lower down, to leave room for their top bit.
-  template <bool Signed> PK_DEVICE float roughly(int i) const {
-    if (!Signed) return fma(gguf::detail::plus_128(values.word[i / 4], i % 4), scale, fma(-128.0f, scale, offset));
+  template <int Middle> PK_DEVICE float roughly(int i) const {
+    if (Middle != 0) return fma(gguf::detail::plus_128(values.word[i / 4], i % 4), scale, fma(-128.0f, scale, offset));
     const uint32 bits = select_bytes(values.word[i / 4] ^ 0x80808080u, 0x47000000u, 0x07040004u | i % 4 << 8);
     return fma(bit_cast<float>(bits), scale, fma(-32896.0f, scale, offset));
   }
 };
+
+namespace detail {
+
+template <class T> PK_DEVICE Tensor<T, 3> from_line(Tensor<T, 3> lines, int group, int line) {
+  const uint64 offset = group * lines.stride[0] + line * lines.stride[1];
+  lines.data += uint64(opaque(offset >> 32)) << 32 | opaque(offset);
+  return lines;
+}
+
+}  // namespace detail
 
 // With a scale for each Block elements, or if that is 0, for each line.
 template <int Block> struct Int8Weights {
@@ -38,7 +49,8 @@ template <int Block> struct Int8Weights {
     Tensor<const float, 3> scales;  // [groups, lines, blocks]
   )
   static constexpr int runs = 1;
-  static constexpr bool has_scale = Block != 0, has_offset = false, is_signed = true;
+  static constexpr bool has_scale = Block != 0, has_offset = false;
+  static constexpr int middle = 0;
 
   template <int Runs> struct Loaded {
     Vector<int8, WeightRun::size> bytes;
@@ -48,6 +60,9 @@ template <int Block> struct Int8Weights {
   PK_DEVICE int lines() const { return values.size[1]; }
   PK_DEVICE int depth() const { return values.size[2]; }
   PK_DEVICE Int8Weights group(int n) const { return {values.from(n), scales.from(n)}; }
+  PK_DEVICE Int8Weights line(int group, int n) const {
+    return {detail::from_line(values, group, n), detail::from_line(scales, group, n)};
+  }
   PK_DEVICE float line_scale(int line) const { return has_scale ? 1.0f : *scales.at(0, line); }
 
   template <int Runs> PK_DEVICE Loaded<Runs> load(int line, uint32 k) const {
@@ -71,7 +86,8 @@ template <class Type, int Alignment> struct PackedWeights {
     Tensor<const uint8, 3> scales;  // the blocks' headers
   )
   static constexpr int runs = 2;
-  static constexpr bool has_scale = true, has_offset = Type::has_offset, is_signed = !has_offset;
+  static constexpr bool has_scale = true, has_offset = Type::has_offset;
+  static constexpr int middle = has_offset ? 1 << (Type::low_bits + Type::high_bits - 1) : 0;
 
   template <int Runs> struct Loaded {
     uint32 low[Runs * Type::low_bits / 2], high[max(Runs * Type::high_bits / 2, 1)];
@@ -81,6 +97,9 @@ template <class Type, int Alignment> struct PackedWeights {
   PK_DEVICE int lines() const { return values.size[1]; }
   PK_DEVICE int depth() const { return uint32(scales.size[2]) / Type::header_bytes * Type::block; }
   PK_DEVICE PackedWeights group(int n) const { return {values.from(n), scales.from(n)}; }
+  PK_DEVICE PackedWeights line(int group, int n) const {
+    return {detail::from_line(values, group, n), detail::from_line(scales, group, n)};
+  }
   PK_DEVICE float line_scale(int) const { return 1.0f; }
 
   template <int Runs> PK_DEVICE Loaded<Runs> load(int line, uint32 k) const {

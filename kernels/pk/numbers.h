@@ -127,6 +127,16 @@ PK_DEVICE uint32 select_bytes(uint32 low, uint32 high, uint32 places) {
 #endif
 }
 
+// Provisional. The same for places under 16, in a table of that many bytes.
+PK_DEVICE uint32 look_up(const uint32 (&table)[4], uint32 places) {
+#if defined(PK_HAS_LOOK_UP)
+  return detail::look_up(table, places);
+#else
+  const uint32 within = places & 0x07070707u, halves = 0x03020100u | (places >> 1 & 0x04040404u);
+  return select_bytes(select_bytes(table[0], table[1], within), select_bytes(table[2], table[3], within), halves);
+#endif
+}
+
 // Elements in the widest access that a lane can make.
 template <class T> constexpr int vector_size = 16 / sizeof(T);
 

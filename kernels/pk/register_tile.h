@@ -73,6 +73,12 @@ struct Dealing {
 
   // Of the n-th element that a seat is dealt.
   static PK_DEVICE constexpr uint32 col(uint32 seat, uint32 n) { return (n / run * seats + seat) * run + n % run; }
+
+  // Whether one instruction multiplies and adds two bfloat16s in a word, and such words can be dealt as they are.
+  static constexpr bool in_pairs = Atom::deals_pairs;
+  template <class Word> static PK_DEVICE Word fma(Word a, uint32 b, uint32 c) {
+    return Select<sizeof(Word) != 0, Atom, void>::fma_of_pairs(a, b, c);
+  }
 };
 
 // Where a wave's blocks lie in its team's tile: block (i, j) starts at (row + i * row_step, col + j * 16).

@@ -156,6 +156,15 @@ template <int WaveRows, int WaveCols = 1> class Team {
       }
   }
 
+  // The same with a word for each two bfloat16s, where Dealing::in_pairs allows.
+  template <int First, int Cols, class A, class F> PK_DEVICE void deal_pairs(A& operand, F pair) const {
+    PK_UNROLL for (int i = 0; i < A::row_blocks; ++i)
+      PK_UNROLL for (int j = 0; j < Cols / 16; ++j)
+        Select<sizeof(A) != 0, Atom, void>::deal_pairs(operand.x[i][First / 16 + j], [&](int slot, int n) {
+          return pair(i * Dealing::slots + slot, 8 / Dealing::seats * j + n);
+        });
+  }
+
   PK_DEVICE int seat() const { return atom().dealt_seat(); }
   PK_DEVICE int dealt_row(int slot) const {
     return (slot / Dealing::slots * WaveRows + wave_) * 16 + atom().dealt_row(slot % Dealing::slots);

@@ -60,11 +60,11 @@ def _on_the_grid(trial: Trial, *shape: int) -> PackedWeight:
     return weight
 
 
-def many_rows(trial: Trial, M: int = 260, N: int = 40, K: int = 256) -> None:
+def many_rows(trial: Trial, M: int = 260, N: int = 16, K: int = 1024) -> None:
     trial.compare_gradients(int8_linear, on_the_grid(trial, M, K, BF16), _on_the_grid(trial, N, K))
 
 
-def rounded_for_many_rows(trial: Trial, kind: str, M: int = 260, N: int = 40, K: int = 512) -> None:
+def rounded_for_many_rows(trial: Trial, kind: str, M: int = 260, N: int = 40, K: int = 1024) -> None:
     x, weight = trial.normal(M, K, dtype=BF16), random_weight(trial, kind, N, K)
     _loses_what_the_reference_does(trial, x, weight)
 
@@ -120,7 +120,7 @@ def routed(trial: Trial, kind: str, E: int, total: int, N: int = 16, K: int = 25
     experts(trial, kind, total, [0, *itertools.accumulate(counts.tolist())], N, K, **options)
 
 
-def experts_with_many_rows(trial: Trial, N: int = 24, K: int = 128) -> None:
+def experts_with_many_rows(trial: Trial, N: int = 24, K: int = 1024) -> None:
     x, offsets = on_the_grid(trial, 530, K, BF16), trial.tensor([0, 391, 520], torch.int32)
     trial.compare(grouped_linear, x, _on_the_grid(trial, 2, N, K), offsets)
 
@@ -144,11 +144,11 @@ for _kind in packing.TYPES:
 CASES.add(decoding, kind="Q5_0", K=96)
 CASES.add(packed_linear, Scale.FULL, kind="Q5_0", M=1, K=576, dtype=FP16)
 CASES.add(packed_linear, Scale.FULL, kind="Q5_1", M=20, K=96, dtype=FP16, gradients=True)
-CASES.add(rounded_for_many_rows, Scale.FULL, kind="Q5_0", K=576)
+CASES.add(rounded_for_many_rows, Scale.FULL, kind="Q5_0", K=1056)
 CASES.add(rounded_for_many_rows, Scale.FULL, kind="Q4_0", N=3, K=33024)
 for _mode, _M in itertools.product(("float", "row", "block", "15bit"), (2, 20)):
     CASES.add(packed_linear, Scale.FULL, kind="Q4_0", M=_M, dtype=FP32, activations=_mode)
-CASES.add(packed_linear, Scale.FULL, kind="Q4_0", M=8, N=5, K=8192)
+CASES.add(packed_linear, Scale.FULL, kind="Q4_0", M=8, N=5, K=2048)
 CASES.add(packed_linear, Scale.GPU, kind="Q4_K", M=64, N=14000, K=1024)
 CASES.add(packed_linear, Scale.GPU, kind="Q4_K", M=1000, N=8000, K=1024, activations="float", gradients=True)
 CASES.add(many_rows)
@@ -157,14 +157,14 @@ for _M in (1, 20):
     CASES.add(misaligned, Scale.FULL, M=_M)
 CASES.add(beyond_fp16, Scale.FULL, kind="MXFP4", M=20)
 
-CASES.add(experts, kind="Q4_0", total=9, offsets=(1, 1, 4, 3, 7))
+CASES.add(experts, kind="Q4_0", total=9, offsets=(1, 1, 4, 3, 7), K=1024)
 CASES.add(experts, kind="rotated", total=150, offsets=(0, 0, 131, 140), gradients=True)
 for _kind, _total in itertools.product(("rotated", "rows", "blocks", "Q4_K"), (7, 100)):
     CASES.add(experts, Scale.FULL, kind=_kind, total=_total, offsets=(2, 5, 5, 3, _total - 1))
     CASES.add(experts, Scale.FULL, kind=_kind, total=_total, offsets=(-5, 0, 2**40, -(2**40)), index=torch.int64)
 CASES.add(experts, Scale.FULL, kind="MXFP4", total=70, offsets=(3, 3, 69), dtype=FP32, gradients=True)
 CASES.add(experts, Scale.FULL, kind="rotated", total=70, offsets=(0, 9, 70), dtype=FP16, activations="float")
-CASES.add(routed, Scale.FULL, kind="Q4_0", E=70, total=40)
+CASES.add(routed, Scale.FULL, kind="Q4_0", E=70, total=40, K=1024)
 CASES.add(routed, Scale.FULL, kind="rotated", E=64, total=300)
 CASES.add(experts_with_many_rows, Scale.FULL)
 CASES.add(empty_experts, Scale.FULL)

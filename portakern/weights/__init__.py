@@ -9,7 +9,8 @@ import torch
 
 _Weight = TypeVar("_Weight", bound="Weight")
 
-_FEW_ROWS, _FEW_ELEMENTS, _FEW_ROWS_OF_EXPERT, _MANY_ROWS = 8, 32768, 4, 256
+_FEW_ROWS, _FEW_ELEMENTS, _FEW_ROWS_OF_EXPERT, _MANY_ROWS = 8, 16384, 4, 256
+_NARROW = 1024  # layers with a smaller K have little to gain from rounding, and small models the most to lose
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,8 @@ class PackedWeight(Weight):
     def default_mode(self, rows: int) -> str:
         """For that many rows in all. "block" is of 32, and with "row" the weight is rounded to rotated int8."""
         experts = self.shape[0] if len(self.shape) == 3 else 1
+        if self.in_features < _NARROW:
+            return "float"
         if rows > _MANY_ROWS * experts:
             return "row"
         together = 1 if experts > 1 else 1 << max(rows - 1, 0).bit_length()

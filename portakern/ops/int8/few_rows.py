@@ -20,7 +20,6 @@ from portakern.weights import are_few
 _MOST_ROWS, _MOST_ELEMENTS, _LONGEST_ROW = 8, 16384, 32768
 _SCRATCH_BYTES = 256
 _THREADS = 512
-_PREFETCHES = False
 _LOADS_AHEAD = 8  # of weights, in each lane
 _MOST_LINES = 1024  # of a block, so that groups of unequal size still share the device evenly
 _MOST_RUNS_HELD = 2
@@ -40,11 +39,10 @@ def share(site: Site, M: int, weight: Stored, form: Form, quantizes: bool) -> Sh
     """None where a product on the matrix unit is quicker."""
     K, groups, planes = weight.depth, len(weight.values), 1 + form.high_plane if quantizes else 4
     row_bytes = planes * K + 4 * (ceil_div(K, form.a_block) if form.a_block else 1)
-    most_elements = _LONGEST_ROW if weight.is_packed else _MOST_ELEMENTS  # a packed weight's other product is slower
 
     def suits(rows: int) -> bool:
         is_few = rows <= min(_MOST_ROWS, site.device.most_threads // site.target.wave_size)
-        is_quick = 0 < rows * K <= (most_elements if rows > 1 else _LONGEST_ROW)
+        is_quick = 0 < rows * K <= (_MOST_ELEMENTS if rows > 1 else _LONGEST_ROW)
         return is_few and is_quick and rows * row_bytes + _SCRATCH_BYTES <= site.target.shared_limit
 
     # With groups a block takes some of the rows: twice as many as a group has on average, if there is room.
@@ -74,7 +72,7 @@ def multiply(
         rotate=weight.rotated, whole=x.shape[1] % RUN == 0 and arguments.is_source(x), quantizes=quantizes,
         block=form.a_block, high_plane=form.high_plane, rows=share.rows, held=min(needed, _MOST_RUNS_HELD),
         is_long=needed > _MOST_RUNS_HELD, threads=threads, lines=lines, ahead=min(ahead, max(loads // lines, 1)),
-        prefetches=_PREFETCHES and weight.is_packed, **grouping(offsets),
+        **grouping(offsets),
     )  # fmt: skip
     tuning.explain(lambda: f"int8, M={M} N={N} K={K}: one launch, as {share.rows} rows are quick to prepare.")
     block_lines = round_up(block_lines, lines)

@@ -89,7 +89,7 @@ def multiply(
     if isinstance(weight, PackedWeight) and mode == BY_ROWS:
         mode, block = weight.default_mode(rows), 32
         if mode == "row":
-            weight = Int8Weight(*stored.unpacked(plan, weight, torch.int8), weight.in_features, None, True)
+            weight = stored.requantized(plan, weight)
     weight_block, is_wide = weight.form[1], bool(weight.form[4])
     if mode == "15bit" and (isinstance(weight, PackedWeight) or offsets is not None):
         mode = "float"  # which is no slower there

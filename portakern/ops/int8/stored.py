@@ -11,11 +11,12 @@ from portakern.ops.int8 import quantizing
 from portakern.ops.operands import as_source
 from portakern.ops.plan import Plan
 from portakern.ops.shared_memory import SharedType
-from portakern.ops.sizes import ceil_div
+from portakern.ops.sizes import ceil_div, round_up
 from portakern.runtime.arguments import VECTOR_BYTES
 from portakern.weights import Int8Weight, PackedWeight
 
 _WORD_BYTES = 4
+_REQUANTIZED_BY_THREAD, _MOST_THREADS = 64, 512
 
 
 class Stored(NamedTuple):
@@ -67,20 +68,26 @@ def slots(rows: int, tile_rows: int, offsets: Any) -> int:
     return ceil_div(rows, tile_rows) if offsets is None else min(rows, rows // tile_rows + len(offsets) + 1)
 
 
-def unpacked(plan: Plan, weight: PackedWeight, dtype: torch.dtype) -> tuple[torch.Tensor, Any]:
-    """As floats, or as rotated int8 and its rows' scales."""
-    source, rounds = stored(plan, weight), dtype == torch.int8
-    depth = quantizing.padded_depth(weight.in_features, rounds)
-    out = plan.empty((*weight.shape[:-1], depth), dtype)
-    scales = plan.empty((*weight.shape[:-1], 1), torch.float32) if rounds else None
-    runs, rows = depth // quantizing.RUN, out.numel() // depth
-    share = quantizing.wide_share(plan.site, runs, 0)
-    kernel = templates.kernel(
-        "int8/unpack", weights=source.type, output=dtype, threads=share.most_threads, rotate=True, block=0,
-        high_plane=False, held=share.held, is_long=share.held * share.row_threads < runs, whole=True,
-    )  # fmt: skip
+def decoded(plan: Plan, weight: PackedWeight) -> torch.Tensor:
+    source, out = stored(plan, weight), plan.empty(weight.shape, torch.float32)
+    rows = out.view(-1, source.depth)
+    kernel = templates.kernel("int8/decode", weights=source.type)
+    plan.launch(kernel, values=source.values, scales=source.scales, out=rows, grid=len(rows))
+    return out
+
+
+def requantized(plan: Plan, weight: PackedWeight) -> Int8Weight:
+    """As `pk.quantize` would make it with `rotate`."""
+    source, depth, site = stored(plan, weight), quantizing.padded_depth(weight.in_features, True), plan.site
+    values, scales = (
+        plan.empty((*weight.shape[:-1], depth), torch.int8),
+        plan.empty((*weight.shape[:-1], 1), torch.float32),
+    )
+    most = min(_MOST_THREADS, site.device.most_threads)
+    threads = min(round_up(depth // _REQUANTIZED_BY_THREAD, site.target.wave_size), most)
+    is_long = threads * _REQUANTIZED_BY_THREAD < depth
     plan.launch(
-        kernel, values=source.values, scales=source.scales, out=out.view(rows, depth),
-        out_scales=None if scales is None else scales.view(rows), grid=rows, block=share.row_threads,
+        templates.kernel("int8/requantize", weights=source.type, threads=most, is_long=is_long), values=source.values,
+        scales=source.scales, out=values.view(-1, depth), out_scales=scales.view(-1), grid=scales.numel(), block=threads,
     )  # fmt: skip
-    return out, scales
+    return Int8Weight(values, scales, weight.in_features, None, True)

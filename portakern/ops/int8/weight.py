@@ -90,7 +90,7 @@ def _plan_quantize(plan: Plan, w: torch.Tensor, block: int, rotate: bool) -> tup
 
 def _plan_dequantize(plan: Plan, values: Any, scales: Any, block: int, rotated: bool, depth: int, kind: Any) -> Any:
     if kind is not None:
-        return stored.unpacked(plan, PackedWeight(values, scales, depth, kind), torch.float32)[0]
+        return stored.decoded(plan, PackedWeight(values, scales, depth, kind))
     out, rows = plan.empty((*values.shape[:-1], depth), torch.float32), math.prod(values.shape[:-1])
     values, scales = (reshaped(plan, x, (rows, x.shape[-1])) for x in (values, scales))
     return quantizing.restore(plan, out, values, rotated, scales, block)
