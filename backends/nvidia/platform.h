@@ -96,8 +96,9 @@ PK_DEVICE int wave_sum(int value) { return __reduce_add_sync(~0u, value); }
 #define PK_HAS_LOOK_UP
 // It takes each byte's place from a nibble.
 PK_DEVICE uint32 permute(uint32 low, uint32 high, uint32 nibbles) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(nibbles));
-  return low;
+  uint32 selected;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(selected) : "r"(low), "r"(high), "r"(nibbles));
+  return selected;
 }
 
 // In plain arithmetic, so that constant places stay constants.
@@ -106,9 +107,13 @@ PK_DEVICE uint32 select_bytes(uint32 low, uint32 high, uint32 places) {
   return permute(low, high, (pairs & 0xff) | (pairs >> 8 & 0xff00));
 }
 
-PK_DEVICE uint32 look_up(const uint32 (&table)[4], uint32 places) {
-  const uint32 nibbles = permute(places + (places >> 4), 0, 0x4420), within = nibbles & 0x7777;
-  return permute(permute(table[0], table[1], within), permute(table[2], table[3], within), 0x3210 | (nibbles >> 1 & 0x4444));
+PK_DEVICE uint32 look_up(const uint32 (&table)[4], uint32 nibbles, bool high) {
+  const uint32 within = nibbles & 0x77777777u, halves = 0x32103210u | (nibbles >> 1 & 0x44444444u);
+  const auto four = [&](int shift) {
+    return permute(permute(table[0], table[1], within >> shift), permute(table[2], table[3], within >> shift),
+                   halves >> shift);
+  };
+  return permute(four(0), four(16), high ? 0x7531 : 0x6420);  // the other half shares all but this
 }
 
 #define PK_HAS_BYTE_DOT

@@ -5,7 +5,7 @@
 //   zero, has_offset      whether `zero` or the offset is ever other than 0
 //   load(header, pair)    what a Header needs of the block's runs 2 pair and 2 pair + 1, which have 16 elements each
 //   scale(Header, run)    that run's scale and offset
-//   values(codes)         a word's four codes as signed bytes
+//   has_table             whether codes stand for signed bytes, four of which values(word, high) gives
 #pragma once
 
 namespace pk::gguf {
@@ -27,8 +27,7 @@ PK_DEVICE float plus_128(uint32 word, uint32 byte) {
 template <int Block, int HeaderBytes, int Bits, int Zero, bool HasOffset = Zero != 0> struct Type {
   static constexpr int block = Block, header_bytes = HeaderBytes, zero = Zero;
   static constexpr int low_bits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, high_bits = Bits - low_bits;
-  static constexpr bool has_offset = HasOffset;
-  static PK_DEVICE uint32 values(uint32 codes) { return codes; }
+  static constexpr bool has_offset = HasOffset, has_table = false;
 };
 
 template <int Bits, int Zero> struct OneScale : Type<32, 2, Bits, Zero> {
@@ -56,9 +55,10 @@ template <int Bits> struct SixBitScales : Type<256, 16, Bits, 0, true> {
   }
 };
 
-struct NonLinear {
-  static PK_DEVICE uint32 values(uint32 codes) {
-    return look_up({0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u}, codes);
+template <class Base> struct NonLinear : Base {
+  static constexpr bool has_table = true;
+  static PK_DEVICE uint32 values(uint32 word, bool high) {
+    return look_up({0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u}, word, high);
   }
 };
 
@@ -67,6 +67,7 @@ struct NonLinear {
 using Q4_0 = detail::OneScale<4, 8>;
 using Q5_0 = detail::OneScale<5, 16>;
 using Q8_0 = detail::OneScale<8, 0>;
+using IQ4_NL = detail::NonLinear<detail::OneScale<4, 0>>;
 using Q4_1 = detail::ScaleAndOffset<4>;
 using Q5_1 = detail::ScaleAndOffset<5>;
 using Q4_K = detail::SixBitScales<4>;
@@ -109,19 +110,14 @@ struct Q6_K : detail::Type<256, 18, 6, 32> {
   }
 };
 
-struct IQ4_NL : detail::OneScale<4, 0> {
-  static PK_DEVICE uint32 values(uint32 codes) { return detail::NonLinear::values(codes); }
-};
-
 // A half, then the high two bits of each pair's scale, and then the low four.
-struct IQ4_XS : detail::Type<256, 8, 4, 0> {
+struct IQ4_XS : detail::NonLinear<detail::Type<256, 8, 4, 0>> {
   using Header = Vector<uint8, 8>;
   static PK_DEVICE Header load(const uint8* header, int) { return load_vector<8>(header); }
   static PK_DEVICE Scale scale(const Header& h, int run) {
     const uint32 low = h.word[1] >> run / 2 * 4 & 15, high = h.word[0] >> (16 + run / 2 * 2) & 3;
     return {detail::low_half(h.word[0]) * (detail::small(low | high << 4) - 32.0f), 0.0f};
   }
-  static PK_DEVICE uint32 values(uint32 codes) { return detail::NonLinear::values(codes); }
 };
 
 // Four-bit floats, doubled to make them whole, and an exponent.
@@ -131,8 +127,9 @@ struct MXFP4 : detail::Type<32, 1, 4, 0> {
   static PK_DEVICE Scale scale(Header exponent, int) {
     return {bit_cast<float>(exponent < 2 ? 0x00200000u << exponent : (exponent - 1u) << 23), 0.0f};
   }
-  static PK_DEVICE uint32 values(uint32 codes) {
-    return look_up({0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu}, codes);
+  static constexpr bool has_table = true;
+  static PK_DEVICE uint32 values(uint32 word, bool high) {
+    return look_up({0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu}, word, high);
   }
 };
 

@@ -123,7 +123,8 @@ template <class Type, int Alignment> struct PackedWeights {
       uint32 codes = four<Type::low_bits>(loaded.low, 4 * n + w);
       if constexpr (Type::high_bits == 1) codes |= (loaded.high[0] >> (run % 2 * 4 + w) & 0x01010101u) << Type::low_bits;
       if constexpr (Type::high_bits == 2) codes |= four<2>(loaded.high, 4 * n + w) << Type::low_bits;
-      decoded.values.word[w] = Type::values(codes);
+      if constexpr (Type::has_table) codes = Type::values(loaded.low[2 * n + w / 2], w % 2);
+      decoded.values.word[w] = codes;
     }
     const gguf::Scale scale = Type::scale(loaded.header, run);
     decoded.scale = scale.scale, decoded.offset = Type::zero ? -Type::zero * scale.scale : scale.offset;

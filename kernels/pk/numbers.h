@@ -127,12 +127,12 @@ PK_DEVICE uint32 select_bytes(uint32 low, uint32 high, uint32 places) {
 #endif
 }
 
-// Provisional. The same for places under 16, in a table of that many bytes.
-PK_DEVICE uint32 look_up(const uint32 (&table)[4], uint32 places) {
+// Provisional. For the low or the high nibble of each of a word's bytes, that byte of a table.
+PK_DEVICE uint32 look_up(const uint32 (&table)[4], uint32 nibbles, bool high) {
 #if defined(PK_HAS_LOOK_UP)
-  return detail::look_up(table, places);
+  return detail::look_up(table, nibbles, high);
 #else
-  const uint32 within = places & 0x07070707u, halves = 0x03020100u | (places >> 1 & 0x04040404u);
+  const uint32 places = nibbles >> 4 * high, within = places & 0x07070707u, halves = 0x03020100u | (places >> 1 & 0x04040404u);
   return select_bytes(select_bytes(table[0], table[1], within), select_bytes(table[2], table[3], within), halves);
 #endif
 }
