@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 
+from portakern.integrations import peft_experts
 from portakern.integrations.transformers import is_ours, saving
-from portakern.nn import Int8Embedding, Int8Linear, conversion, experts, selection
+from portakern.nn import Int8Embedding, Int8Linear, conversion, selection
+from portakern.nn.layer import QuantizedLayer
 
 _OLDEST = (0, 19)
 _Layer = Int8Linear | Int8Embedding
@@ -24,6 +26,7 @@ def register() -> None:
     try:
         import peft
         from peft.tuners.ln_tuning.layer import LNTuningLayer
+        from peft.tuners.lora import ParamWrapper
         from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
         from peft.utils.other import ModulesToSaveWrapper
     except ImportError as error:
@@ -33,10 +36,13 @@ def register() -> None:
 
     _wrap(BaseTuner, "_pre_injection_hook", _inject)
     _wrap(BaseTuner, "inject_adapter", _inject)
-    _wrap(BaseTuner, "_inject_parameters", _inject_parameters)
     _wrap(BaseTuner, "_unload_and_optionally_merge", _unload)
     _wrap(ModulesToSaveWrapper, "update", _copy_to_train)
     _wrap(LNTuningLayer, "update_layer", _copy_to_train)
+    _wrap(ParamWrapper, "get_param", peft_experts.get_param)
+    _wrap(ParamWrapper, "_activate_lora", peft_experts.activate)
+    _wrap(ParamWrapper, "merge", peft_experts.merge)  # before the next two, which leave a wrapped method alone
+    _wrap(ParamWrapper, "unmerge", peft_experts.unmerge)
     _wrap(BaseTunerLayer, "merge", _merge)
     _wrap(BaseTunerLayer, "unmerge", _unmerge)
 
@@ -77,27 +83,18 @@ def _own_class(layer: _Layer) -> Any:
 def _inject(inject: Any, tuner: Any, model: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
     """PEFT picks targets and adapters by class, so for this call each int8 layer is also the class that it replaced."""
     dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    if selection.is_pretrained(model) and dtypes == {torch.float32}:  # prepare_model_for_kbit_training misses ours
+        for part in model.modules():
+            if isinstance(part, QuantizedLayer):
+                part.float()
     for _, layer in _int8_layers(model):
-        if selection.is_pretrained(model) and dtypes == {torch.float32}:  # prepare_model_for_kbit_training missed it
-            layer.float()
         layer.__class__ = _disguise(_own_class(layer), layer.transposed)
     try:
-        return inject(tuner, model, *arguments, **options)
+        with peft_experts.stand_ins(model):
+            return inject(tuner, model, *arguments, **options)
     finally:
         for _, layer in _int8_layers(model):
             layer.__class__ = _own_class(layer)
-
-
-def _inject_parameters(inject: Any, tuner: Any, peft_config: Any, model: Any, *arguments: Any, **options: Any) -> Any:
-    """PEFT passes over a target that is no parameter, and would then drop an adapter's weights for it in silence."""
-    for name, module in model.named_modules():
-        for key in selection.weights_of(name, module).values() if experts.is_quantized(module) else ():
-            if any(f".{key}".endswith(f".{target}") for target in peft_config.target_parameters):
-                raise ValueError(
-                    f"the adapter targets {key}, but quantised experts take no adapter: leave them out of its "
-                    'targets, or leave them in floats with skip=("lm_head", "experts")'
-                )
-    return inject(tuner, peft_config, model, *arguments, **options)
 
 
 def _copy_to_train(update: Any, wrapper: Any, *arguments: Any, **options: Any) -> Any:
@@ -151,6 +148,7 @@ def _restore(layer: Any) -> None:
 
 def _unload(unload: Any, tuner: Any, *arguments: Any, **options: Any) -> Any:
     unloaded = unload(tuner, *arguments, **options)
+    peft_experts.forget_merges(unloaded)
     for model in filter(is_ours, saving.outermost(unloaded)):
         saving.update(model)
     return unloaded

@@ -84,6 +84,11 @@ def _join(experts: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     return torch.stack((gate, up), 1 if experts.is_concatenated else 2).flatten(1, 2)
 
 
+def halves(experts: Any, joined: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The gate's part of the last dimension, and up's."""
+    return joined.chunk(2, -1) if experts.is_concatenated else (joined[..., ::2], joined[..., 1::2])
+
+
 def has_interface(module: Any) -> bool:
     """Whether its class's `forward` is the one that Transformers' `use_experts_implementation` gives."""
     return getattr(getattr(type(module), "forward", None), "__globals__", {}).get("__name__") == _INTERFACE
@@ -147,15 +152,27 @@ def install(experts: Any, layers: Mapping[str, Int8GroupedLinear]) -> None:
     experts.register_load_state_dict_pre_hook(_drop_guard)
 
 
+def layers_of(experts: Any) -> dict[str, Any]:
+    """By role."""
+    return {role: experts._modules[name] for role, name in CHILDREN.items() if name in experts._modules}
+
+
+def dequantized(
+    experts: Any, layers: Mapping[str, Int8GroupedLinear], name: str, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """The float weight of that name, laid out as the module keeps it."""
+    parts = [layer.dequantized(dtype) for role, layer in layers.items() if float_name(experts, role) == name]
+    return as_matrices(experts, parts[0] if len(parts) == 1 else _join(experts, *parts)).contiguous()
+
+
 def restore(experts: Any) -> None:
     """Makes it a float module again, with the dequantised weights."""
-    floats = {role: experts._modules[name].dequantized() for role, name in CHILDREN.items() if name in experts._modules}
-    for role in floats:
+    layers = layers_of(experts)
+    floats = {name: dequantized(experts, layers, name) for name in float_names(experts).values()}
+    for role in layers:
         delattr(experts, CHILDREN[role])
-    if "gate" in floats:
-        floats["gate_up"] = _join(experts, floats.pop("gate"), floats.pop("up"))
-    for role, name in float_names(experts).items():
-        setattr(experts, name, torch.nn.Parameter(as_matrices(experts, floats[role]).contiguous()))
+    for name, weight in floats.items():
+        setattr(experts, name, torch.nn.Parameter(weight))
     experts.config = experts.config.of_model
     for hooks in (experts._state_dict_hooks, experts._load_state_dict_pre_hooks):
         for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) in (_add_guard, _drop_guard)]:
@@ -217,8 +234,6 @@ def _activations(experts: Any, rows: torch.Tensor, offsets: torch.Tensor) -> tor
     bias = experts.gate_up_proj_bias if experts.has_bias else None
     if CHILDREN["gate_up"] in experts._modules:
         return experts._apply_gate(experts.int8_gate_up(rows, offsets, bias))
-    gate_bias = up_bias = None
-    if bias is not None:
-        gate_bias, up_bias = bias.chunk(2, 1) if experts.is_concatenated else (bias[:, ::2], bias[:, 1::2])
+    gate_bias, up_bias = (None, None) if bias is None else halves(experts, bias)
     gate, up = experts.int8_gate(rows, offsets, gate_bias), experts.int8_up(rows, offsets, up_bias)
     return experts._apply_gate(_join(experts, gate, up))

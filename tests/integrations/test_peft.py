@@ -7,9 +7,12 @@ import torch
 from quantized import IDS, distance, int8_names, logits, mixture, pack, reloaded, tiny
 
 import portakern as pk
+from portakern.nn import conversion
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
+
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 @pytest.fixture(autouse=True)
@@ -191,7 +194,7 @@ def test_trainer_and_transformers_own_adapter_loading(tmp_path):
 @pytest.mark.parametrize(
     ("build", "options"),
     [
-        (mixture, {"target_modules": ["q_proj", "v_proj"]}),  # the gradient passes through the experts
+        (mixture, {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
         (lambda: tiny("gemma2", head_dim=32), {"target_modules": ["up_proj", "embed_tokens"]}),
         (tiny, {"target_modules": "all-linear", "modules_to_save": ["embed_tokens", "lm_head"]}),
     ],
@@ -219,13 +222,34 @@ def test_lora_on_a_packed_model(build, options, device, tmp_path):
     assert torch.equal(logits(reloaded(merged, tmp_path / "merged").to(device)), logits(merged))
 
 
-def test_an_adapter_on_experts_needs_them_in_floats():
-    def config():
-        return lora(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("qwen3_moe", {"target_modules": "all-linear"}),
+        ("gpt_oss", {"target_modules": [], "target_parameters": EXPERTS}),
+    ],
+)
+def test_an_adapter_from_float_experts_does_the_same_on_quantised_ones(kind, options, tmp_path):
+    model, floats = pack(mixture(kind)), pack(mixture(kind))
+    conversion.dequantize(floats)
+    base, state = logits(model), copy.deepcopy(model.state_dict())
+    floats = tune(peft.get_peft_model(floats, lora(**options)))
+    floats.save_pretrained(tmp_path)
+    model, adapted = peft.PeftModel.from_pretrained(model, tmp_path), logits(floats)
+    assert not any(weight.dim() == 3 for weight in model.parameters())
+    assert lost(logits(model), adapted, base) < 1e-3
+    model.merge_adapter()
+    assert lost(logits(model), adapted, base) < 1e-3
+    model.unmerge_adapter()
+    assert lost(logits(model), adapted, base) < 1e-3
+    restored = model.unload().state_dict()
+    assert restored.keys() == state.keys()
+    assert all(torch.equal(restored[key], state[key]) for key in state if "int8_" in key)
 
-    with pytest.raises(ValueError, match="quantised experts take no adapter"):
-        peft.get_peft_model(pk.quantize_model(mixture()), config())
-    before = peft.get_peft_model(pk.quantize_model(mixture(), skip=("lm_head", "experts")), config())
-    with pytest.warns(UserWarning, match="stay in floats"):
-        after = pk.quantize_model(peft.get_peft_model(mixture(), config()))
-    assert torch.equal(logits(before), logits(after))
+
+def test_experts_that_have_an_adapter_already_stay_in_floats():
+    model = tune(peft.get_peft_model(mixture(), lora(target_modules=["q_proj"], target_parameters=EXPERTS)))
+    before = logits(model)
+    with pytest.warns(UserWarning, match="stay in floats.*gate_up_proj"):
+        pk.quantize_model(model, activations="float")
+    assert 0 < distance(logits(model), before) < 0.05

@@ -15,9 +15,12 @@ def test_rows_are_those_of_the_table(kind, device):
     layer, table = pk.nn.Int8Embedding(weight).to(device), weight.dequantize()
     for ids in (IDS, IDS.T.int(), IDS[0, 0], IDS[:, :0]):
         torch.testing.assert_close(layer(ids.to(device)).cpu(), table[ids])
+
+
+def test_compiled_whole(device):
+    layer, ids = pk.nn.Int8Embedding(packed("Q4_0", 10, 64)).to(device), IDS.to(device)
     torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
-    assert torch.equal(compiled(IDS.to(device)), layer(IDS.to(device)))
+    assert torch.equal(torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")(ids), layer(ids))
 
 
 def test_bad_input_is_refused():

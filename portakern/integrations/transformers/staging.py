@@ -60,7 +60,7 @@ def is_staged(module: torch.nn.Module) -> bool:
 
 def finish(model: torch.nn.Module, name: str, module: Any) -> None:
     """Makes that module quantised, if it is staged."""
-    children = {role: module._modules[child] for role, child in experts.CHILDREN.items() if child in module._modules}
+    children = experts.layers_of(module)
     try:
         if is_staged(module):
             conversion.replace(model, name, _layer(module))

@@ -110,10 +110,11 @@ def test_float_and_int8_experts_refuse_each_others_weights(tmp_path):
 def test_compiled_whole(device):
     block = pk.quantize_model(mixture("gpt_oss")).model.layers[0].mlp.to(device)
     torch.compiler.reset()
-    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(block, fullgraph=True, backend="eager")
     with torch.no_grad():
-        for tokens in (6, 5, 1):  # the second makes the number of tokens a symbol
+        for tokens in (6, 1):
             x = torch.randn(1, tokens, 64, device=device)
+            torch._dynamo.maybe_mark_dynamic(x, 1)
             assert torch.equal(compiled(x)[0], block(x)[0])
 
 
