@@ -1,4 +1,4 @@
-"""An int8 layer's `.weight`: floats that are made when they are read, and that refuse to be written."""
+"""A quantised layer's `.weight`: floats that are made when they are read, and that refuse to be written."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ _COPIERS = (_Tensor.__reduce_ex__, _Tensor.__deepcopy__)
 
 def refuse_edit() -> NoReturn:
     raise RuntimeError(
-        "an Int8Linear's weight cannot be changed or trained: edit the float layer that its to_linear() gives, or "
-        "leave the layer in floats with `skip`. To merge an adapter, call pk.integrations.peft.register()"
+        "a quantised layer's weight cannot be changed or trained: edit the float layer that its to_linear() or "
+        "to_embedding() gives, or leave the layer in floats with `skip`. To merge an adapter, call "
+        "pk.integrations.peft.register()"
     )
 
 
@@ -81,7 +82,7 @@ class WeightView(torch.Tensor):
         if func in _DEVICE_QUERIES:
             return func(args[0].layer.weight_values)
         if func is _Tensor.data_ptr:
-            raise NotImplementedError("an Int8Linear's weight has no floats in memory: take its dequantized()")
+            raise NotImplementedError("a quantised layer's weight has no floats in memory: take its dequantized()")
         if func in _UNFREEZERS and (args[1] if len(args) > 1 else kwargs.get("requires_grad", True)):
             refuse_edit()
         if func in _OTHER_QUERIES or func in _UNFREEZERS:

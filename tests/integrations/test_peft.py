@@ -194,7 +194,7 @@ def test_trainer_and_transformers_own_adapter_loading(tmp_path):
 @pytest.mark.parametrize(
     ("build", "options"),
     [
-        (mixture, {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
+        (lambda: mixture("gpt_oss"), {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
         (lambda: tiny("gemma2", head_dim=32), {"target_modules": ["up_proj", "embed_tokens"]}),
         (tiny, {"target_modules": "all-linear", "modules_to_save": ["embed_tokens", "lm_head"]}),
     ],
