@@ -91,7 +91,7 @@ def weights_of(name: str, module: Any) -> dict[str, str]:
 
 
 def _are_convertible_experts(name: str, module: Any, options: Options) -> bool:
-    if not experts.is_float(module) or name.endswith(_WRAPPED):  # PEFT alone adapts only float experts
+    if not experts.is_float(module) or name.endswith(_WRAPPED):  # unless we are registered, PEFT needs floats
         return False
     return not any(_matches(key, each) for key in weights_of(name, module).values() for each in options.skip)
 

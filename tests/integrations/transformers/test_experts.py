@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -90,6 +91,22 @@ def test_options_reach_experts_and_the_rest_stay_floats(tmp_path):
         last = experts_of(other, 2)
         assert (last.int8_gate_up.activations, last.int8_down.activations) == ("row", "float")
         assert torch.equal(logits(other), logits(model))
+
+
+def test_loading_holds_one_float_weight_of_experts_at_a_time(tmp_path, monkeypatch):
+    from portakern.integrations.transformers import quantizer
+
+    seen, alive = [], []
+
+    def watched(floats, **options):
+        if floats.dim() == 3:
+            seen.append(weakref.ref(floats.untyped_storage()))
+            alive.append(sum(storage() is not None for storage in seen))
+        return pk.quantize(floats, **options)
+
+    monkeypatch.setattr(quantizer, "quantize", watched)
+    reloaded(mixture(num_hidden_layers=2), tmp_path, quantization_config=hf.Int8Config())
+    assert alive == [1] * 4
 
 
 def test_a_router_that_is_a_linear_layer_stays_in_floats():
