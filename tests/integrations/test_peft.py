@@ -38,6 +38,17 @@ def tune(model, size=0.03, name="default"):
     return model.eval()
 
 
+def train(model, rate):
+    """Three steps, in which the loss must fall."""
+    optimizer, ids, losses = torch.optim.Adam(model.parameters(), rate), IDS.to(model.device), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        losses.append(model.eval()(ids, labels=ids).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[0] > losses[1] > losses[2]
+
+
 def lost(merged, adapted, base):
     """The share of the adapter's effect that is wrong in the merged model."""
     return distance(merged - base, adapted - base)
@@ -60,13 +71,7 @@ def test_train_save_load_and_merge(kind, config, device, tmp_path):
     model = int8(kind).to(device)
     base, layers = logits(model), int8_names(model)
     model = peft.get_peft_model(model, config())
-    optimizer, losses = torch.optim.Adam(model.parameters(), 1e-2), []
-    for _ in range(3):
-        optimizer.zero_grad()
-        losses.append(model.eval()(IDS.to(device), labels=IDS.to(device)).loss)
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[0] > losses[1] > losses[2]
+    train(model, 1e-2)
     adapted = logits(model)
 
     model.save_pretrained(tmp_path / "adapter")
@@ -203,15 +208,8 @@ def test_lora_on_a_packed_model(build, options, device, tmp_path):
     model = pack(build()).to(device)
     base = logits(model)
     model = peft.get_peft_model(model, lora(**options))
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer, losses = torch.optim.Adam(trained, 3e-3), []
-    for _ in range(3):
-        optimizer.zero_grad()
-        losses.append(model.eval()(IDS.to(device), labels=IDS.to(device)).loss)
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[0] > losses[1] > losses[2]
-    assert all(weight.grad.any() for weight in trained)
+    train(model, 3e-3)
+    assert all(weight.grad.any() for weight in model.parameters() if weight.requires_grad)
     adapted = logits(model)
 
     model.save_pretrained(tmp_path / "adapter")
