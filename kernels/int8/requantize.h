@@ -19,6 +19,7 @@ template <class C> struct Requantize {
       Weights weights;
       pk::Tensor<pk::int8, 2> out;  // [groups x lines, K padded for the rotation], contiguous
       pk::Tensor<float, 1> out_scales;
+      int ahead;  // about as many lines as the device works on at once
     )
     static constexpr bool pk_starts_early = true;
   };
@@ -49,6 +50,8 @@ template <class C> struct Requantize {
     const pk::uint32 row = pk::block_index(), lines = args.weights.lines();
     const Weights weights = args.weights.line(row / lines, row % lines);
     const int step = pk::block_size() * held * Run::size, end = args.out.size[1];
+    constexpr int share = held * Run::size;
+    if (row % lines + args.ahead < lines) weights.template prefetch<share, 1>(args.ahead, pk::thread_index() * share, 0);
     pk::await_earlier_kernels();
 
     Run runs[held];

@@ -18,7 +18,8 @@ PK_DEVICE uint32 dealt_col(uint32 k) {
   return k / round * round + Dealing::col(k % round / dealt_span, dealt_order(k % dealt_span));
 }
 
-// Depth is a multiple of 128. What lies Ahead elements on is asked into the cache. Line scales are left to the epilogue.
+// Depth is a multiple of 128, and divides Ahead: lines are asked into the cache that many elements at a time.
+// Line scales are left to the epilogue.
 template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtFactor {
   using Element = T;
   using Source = Weights;
@@ -31,11 +32,8 @@ template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtF
 
   // For all of a block's threads, which need not have waited for earlier kernels.
   static PK_DEVICE void prefetch(const Source& weights, int first_line, int k) {
-    constexpr int per_line = Ahead / dealt_span;
-    PK_ROLLED for (int n = thread_index(); n < Lines * per_line; n += block_size()) {
-      const int line = first_line + n / max(per_line, 1), col = k + n % max(per_line, 1) * dealt_span;
-      if (line < weights.lines() && col < weights.depth()) weights.prefetch(line, col, 0);
-    }
+    PK_ROLLED for (int n = thread_index(); n < 4 * min(Lines, weights.lines() - first_line); n += block_size())
+      weights.template prefetch<Ahead, 4>(first_line + n / 4, k, n % 4);
   }
 
   // A lane's share of one step, and of the next on its way.
@@ -47,6 +45,19 @@ template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtF
     // Of this lane's run in that part of a step.
     PK_DEVICE uint32 col(uint32 k, int part) const {
       return k + (part / 2 * Dealing::seats + seat_) * dealt_span + part % 2 * WeightRun::size;
+    }
+
+    // What lies past an end is loaded from the end: the right factor is zero there, or the result is not written.
+    PK_DEVICE void fetch(uint32 k) {
+      PK_UNROLL for (int part = 0; part < parts; part += runs) {
+        const int own = min(int(col(k, part)), line_[0].depth() - runs * WeightRun::size);
+        PK_UNROLL for (int slot = 0; slot < slots; ++slot)
+          next_.loaded[part / runs][slot] = line_[slot].template load<runs>(0, own);
+      }
+    }
+
+    PK_DEVICE void prefetch(uint32 k) const {
+      PK_UNROLL for (const Weights& line : line_) line.template prefetch<Ahead, Dealing::seats>(0, k, seat_);
     }
 
     // Seven bits under the exponent of 128 stand for 128 more than they are, and the eighth for as much again.
@@ -65,6 +76,7 @@ template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtF
     // An instruction has room for only one constant, so the compiler must not see that this is one.
     const uint32 exponent_;
     Weights line_[slots];
+    uint32 first_;
     Step now_, next_;
 
    public:
@@ -74,21 +86,12 @@ template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtF
         line_[slot] = weights.line(group, min(first_line + team.dealt_row(slot), weights.lines() - 1));
     }
 
-    // What lies past an end is loaded from the end: the right factor is zero there, or the result is not written.
-    PK_DEVICE void fetch(uint32 k) {
-      PK_UNROLL for (int part = 0; part < parts; part += runs) {
-        const int own = min(int(col(k, part)), line_[0].depth() - runs * WeightRun::size);
-        const bool looks_ahead = Ahead > 0 && part % 2 == 0 && own + Ahead < line_[0].depth();
-        PK_UNROLL for (int slot = 0; slot < slots; ++slot) {
-          next_.loaded[part / runs][slot] = line_[slot].template load<runs>(0, own);
-          if (looks_ahead) line_[slot].prefetch(0, own, Ahead);
-        }
-      }
-    }
+    PK_DEVICE void start(uint32 k) { fetch(first_ = k), prefetch(k); }
 
     template <int Part, class Operand> PK_DEVICE void deal(const TeamType& team, Operand& operand, uint32 k) {
       constexpr int width = Depth / parts;
       if (Part == 0) now_ = next_, fetch(k + Depth);
+      if (Part == 0 && (k - first_) % Ahead == 0) prefetch(k + Ahead);
       WeightRun run[slots];
       PK_UNROLL for (int slot = 0; slot < slots; ++slot)
         run[slot] = Weights::decode(now_.loaded[Part / runs][slot], col(k, Part / runs * runs), Part % runs);

@@ -3,7 +3,7 @@
 //
 //   Source, Rings, Shared     its kernel argument, the rings that it loads, and what else it keeps in shared memory
 //   Element, lines, depth     of what one step multiplies
-//   planes, block, converts   as for QuantizedFactor and DecodedFactor
+//   planes, block, converts   as for QuantizedFactor; whether it is decoded on its way, as DecodedFactor is
 //   has_depth_along_rows      whether the tile that is multiplied is [lines, depth]
 //   all_lines(), all_depth()  the Source's sizes
 //   load(source, line, k, steps, f)   calls f with a walk for each of its rings
@@ -96,24 +96,19 @@ struct QuantizedFactor : Factor<RingType> {
 };
 
 // A right factor of lib/weights.h, which goes through registers into one of two Buffers while the other is multiplied.
-// With Transposed, its lines are the product's K.
-template <class Weights, class Buffers, bool Transposed = false> struct DecodedFactor {
+// It is transposed: its lines are the product's K.
+template <class Weights, class Buffers> struct DecodedFactor {
   using Buffer = Plain<decltype(unevaluated<Buffers&>()[0])>;
   using Element = typename Buffer::Element;
   using Source = Weights;
   using Rings = RingList<>;
   using Shared = Buffers;
-  static constexpr int lines = Transposed ? Buffer::cols : Buffer::rows, depth = Buffer::rows * Buffer::cols / lines;
-  static constexpr int planes = 1, block = 0;
-  static constexpr bool converts = true, has_depth_along_rows = !Transposed;
+  static constexpr int lines = Buffer::cols, depth = Buffer::rows, planes = 1, block = 0;
+  static constexpr bool converts = true, has_depth_along_rows = false;
 
-  static PK_DEVICE int all_lines(const Source& source) { return Transposed ? source.depth() : source.lines(); }
-  static PK_DEVICE int all_depth(const Source& source) { return Transposed ? source.lines() : source.depth(); }
+  static PK_DEVICE int all_lines(const Source& source) { return source.depth(); }
+  static PK_DEVICE int all_depth(const Source& source) { return source.lines(); }
   template <class F> static PK_DEVICE auto load(const Source&, int, int, int, F f) { return f(); }
-
-  static PK_DEVICE decltype(auto) matrix(const Buffer& buffer) {
-    return detail::oriented<Side::right, !Transposed>(buffer);
-  }
 
   // A thread's share of one step, on its way.
   template <int Threads> class Decoder {
@@ -131,8 +126,7 @@ template <class Weights, class Buffers, bool Transposed = false> struct DecodedF
       PK_UNROLL for (int n = 0; n < count; ++n) {
         const uint32 number = n * Threads + thread_index() % Threads;
         const int row = number / per_row, col = number % per_row * span;
-        if (pieces % Threads == 0 || number < pieces)
-          f(pieces_[n], row, col, (Transposed ? k : line_) + row, (Transposed ? line_ : k) + col);
+        if (pieces % Threads == 0 || number < pieces) f(pieces_[n], row, col, k + row, line_ + col);
       }
     }
 

@@ -188,7 +188,7 @@ template <class TeamType, class Left, class Right> class Product {
       if (step + 1 < job.steps) decoder.fetch(k + depth);
     };
     const auto multiply = stage(sum, left_of(rings), [&] {
-      team.mma(sum, Left::template matrix<Side::left, 0>(left_of(rings)), Right::matrix(newest()));
+      team.mma(sum, Left::template matrix<Side::left, 0>(left_of(rings)), newest());
     });
     software_pipeline(team, job.steps, no_stage, convert, multiply.after([&](bool) { team.sync(); }));
   }
@@ -197,7 +197,7 @@ template <class TeamType, class Left, class Right> class Product {
   static PK_DEVICE void add_dealt(TeamType& team, Sums& sum, Readers rings, const LeftSource& a, const Job& job) {
     constexpr int width = depth / Left::parts;
     typename Left::template Decoder<TeamType> decoder(team, a, detail::group_of(job), job.row);
-    if (job.steps > 0) decoder.fetch(job.first_step * depth);
+    if (job.steps > 0) decoder.start(job.first_step * depth);
     OperandOf<TeamType, typename Left::Element, rows, depth> operand;
     const auto decode = [&](int step, auto part) {
       decoder.template deal<decltype(part)::value>(team, operand, (job.first_step + step) * depth);

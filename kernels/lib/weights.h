@@ -7,7 +7,7 @@
 //   group(n)                the same, with that group as the first
 //   line(group, n)          the same from that line on, for a loop that should not work its address out again
 //   load<Runs>(line, k)     starts to fetch them from the first group, and waits for nothing
-//   prefetch(line, k, ahead)  brings what lies that many elements further on, a multiple of 256, into the cache
+//   prefetch<Count, Lanes>(line, k, lane)   with so many lanes, brings that many elements into the cache, if all exist
 //   decode(loaded, k, n)    the n-th of those runs
 //   line_scale(line)        by which a whole line is still to be multiplied
 #pragma once
@@ -38,6 +38,11 @@ template <class T> PK_DEVICE Tensor<T, 3> from_line(Tensor<T, 3> lines, int grou
   const uint64 offset = group * lines.stride[0] + line * lines.stride[1];
   lines.data += uint64(opaque(offset >> 32)) << 32 | opaque(offset);
   return lines;
+}
+
+template <int Bytes, int Lanes> PK_DEVICE void prefetch_sectors(const void* start, int lane) {
+  PK_UNROLL for (int first = 0; first < Bytes; first += 32 * Lanes)
+    if (first + 32 * lane < Bytes) prefetch(static_cast<const uint8*>(start) + first + 32 * lane);
 }
 
 }  // namespace detail
@@ -71,7 +76,9 @@ template <int Block> struct Int8Weights {
     else return {bytes, 1.0f};
   }
 
-  PK_DEVICE void prefetch(int line, uint32 k, int ahead) const { pk::prefetch(values.at(0, line) + k + ahead); }
+  template <int Count, int Lanes> PK_DEVICE void prefetch(int line, uint32 k, int lane) const {
+    if (k + Count <= depth()) detail::prefetch_sectors<Count, Lanes>(values.at(0, line) + k, lane);
+  }
 
   template <int Runs> static PK_DEVICE WeightRun decode(const Loaded<Runs>& loaded, uint32, int) {
     return {loaded.bytes, has_scale ? loaded.scale : 1.0f, 0.0f};
@@ -110,10 +117,11 @@ template <class Type, int Alignment> struct PackedWeights {
     return loaded;
   }
 
-  PK_DEVICE void prefetch(int line, uint32 k, int ahead) const {
-    pk::prefetch(low_at(line, k) + ahead / 8 * Type::low_bits);
-    if (Type::high_bits != 0) pk::prefetch(high_at(line, k) + ahead / 8 * Type::high_bits);
-    pk::prefetch(header_at(line, k) + ahead / Type::block * Type::header_bytes);
+  template <int Count, int Lanes> PK_DEVICE void prefetch(int line, uint32 k, int lane) const {
+    if (k + Count > depth()) return;
+    detail::prefetch_sectors<Count / 8 * Type::low_bits, Lanes>(low_at(line, k), lane);
+    detail::prefetch_sectors<Count / 8 * Type::high_bits, Lanes>(high_at(line, k), lane);
+    detail::prefetch_sectors<ceil_div(Count, +Type::block) * Type::header_bytes, Lanes>(header_at(line, k), lane);
   }
 
   template <int Runs> static PK_DEVICE WeightRun decode(const Loaded<Runs>& loaded, uint32 k, int n) {

@@ -9,7 +9,8 @@ import torch
 
 _Weight = TypeVar("_Weight", bound="Weight")
 
-_FEW_ROWS, _FEW_ELEMENTS, _FEW_ROWS_OF_EXPERT, _MANY_ROWS = 8, 16384, 4, 256
+_FEW_ROWS, _FEW_ELEMENTS, _MANY_ROWS = 8, 16384, 256
+_FEW_ROWS_OF_EXPERT, _MANY_ROWS_OF_EXPERT = 4, 224  # on average
 _NARROW = 1024  # layers with a smaller K have little to gain from rounding, and small models the most to lose
 
 
@@ -81,7 +82,7 @@ class PackedWeight(Weight):
         experts = self.shape[0] if len(self.shape) == 3 else 1
         if self.in_features < _NARROW:
             return "float"
-        if rows > _MANY_ROWS * experts:
+        if rows > (_MANY_ROWS if experts == 1 else _MANY_ROWS_OF_EXPERT * experts):
             return "row"
         together = 1 if experts > 1 else 1 << max(rows - 1, 0).bit_length()
         return "block" if are_few(rows, experts) and together * self.in_features <= _FEW_ELEMENTS else "float"

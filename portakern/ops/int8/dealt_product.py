@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,13 +13,13 @@ from portakern.ops.int8 import quantizing
 from portakern.ops.int8.stored import Stored, grouping, product_dtype, slots
 from portakern.ops.plan import Plan
 from portakern.ops.shared_memory import first_that_fits, tile, total_bytes
-from portakern.ops.sizes import ceil_div, power_of_two_from, round_up
+from portakern.ops.sizes import ceil_div, round_up
 from portakern.runtime.dispatch import Site
 
 _FP16_HEADROOM = 16.0  # a rotation can make an element sqrt(128) times as large
 _ROUND = 128  # of columns, within which they are dealt
 _LEAST_DEPTH_OF_SPLIT = 512
-_BUSY_SHARE = 0.75  # of the multiprocessors
+_ROWS = (16, 32, 48, 64, 96, 128, 192, 256)
 
 
 class Tiles(NamedTuple):
@@ -27,7 +28,7 @@ class Tiles(NamedTuple):
     waves: int
     depth: int
     stages: int
-    ahead: int = 0
+    ahead: int = 1024
     resident: int = 1
     splits: int = 1
 
@@ -38,16 +39,17 @@ class Tiles(NamedTuple):
 
 
 def _tiles(site: Site, dtype: torch.dtype, M: int, groups: int, weight: Stored) -> Tiles:
-    target, rows = site.target, max(power_of_two_from(ceil_div(M, groups)), 16)
-    if target.asynchronous_products and dtype.itemsize == 2:
-        rows = min(rows, 256)
-        shapes = [Tiles(rows, 128, 8, 256 if rows <= 64 else 128, 3, 1024), Tiles(min(rows, 64), 128, 8, 128, 2)]
-    else:
-        rows = min(rows, 128 if target.wave_size == 64 and dtype.itemsize == 2 else 64)
-        stages = 1 if target.prefetches_in_registers else 2
-        shapes = [Tiles(rows, 128, 8, 128, stages), Tiles(min(rows, 32), 64, 4, 128, 1)]
+    target, is_wide = site.target, site.target.asynchronous_products and dtype.itemsize == 2
+    usual = ceil_div(M, groups)
+    wanted = usual + (groups > 1) * 2 * math.isqrt(usual)  # few groups are two deviations over their mean
+    most = 256 if is_wide else 64 if dtype.itemsize == 4 or target.bulky_operands else 128
+    rows = min((rows for rows in _ROWS if wanted <= rows <= most), default=most)
+    stages = 3 if is_wide else 1 if target.prefetches_in_registers else 2
+    # Groups make many short jobs, and a second block has work while one starts.
+    resident = 2 if is_wide and groups > 1 and rows <= 48 else 1
+    shapes = Tiles(rows, 128, 8, _ROUND, stages, resident=resident), Tiles(min(rows, 32), 64, 4, _ROUND, 1)
     tiles = first_that_fits(shapes, lambda tiles: tiles.config(dtype, site)["shared_bytes"], target)
-    jobs = max(groups * ceil_div(M, groups * tiles.rows) * ceil_div(weight.lines, tiles.lines), 1)
+    jobs = max(groups * ceil_div(usual, tiles.rows) * ceil_div(weight.lines, tiles.lines), 1)
     splits = min(site.device.multiprocessors // jobs, weight.depth // _LEAST_DEPTH_OF_SPLIT)
     return tiles._replace(splits=max(splits, 1))
 

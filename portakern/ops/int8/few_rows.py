@@ -18,6 +18,7 @@ from portakern.weights import are_few
 
 # Every block prepares all the rows for itself, which past these takes longer than a launch of its own would.
 _MOST_ROWS, _MOST_ELEMENTS, _LONGEST_ROW = 8, 16384, 32768
+_MOST_FLOAT_PRODUCTS = 2**25  # with a packed weight; past it, arithmetic costs more than a second launch
 _SCRATCH_BYTES = 256
 _THREADS = 512
 _LOADS_AHEAD = 8  # of weights, in each lane
@@ -43,6 +44,7 @@ def share(site: Site, M: int, weight: Stored, form: Form, quantizes: bool) -> Sh
     def suits(rows: int) -> bool:
         is_few = rows <= min(_MOST_ROWS, site.device.most_threads // site.target.wave_size)
         is_quick = 0 < rows * K <= (_MOST_ELEMENTS if rows > 1 else _LONGEST_ROW)
+        is_quick &= quantizes or rows * K * weight.lines <= _MOST_FLOAT_PRODUCTS * (1 if weight.is_packed else 4)
         return is_few and is_quick and rows * row_bytes + _SCRATCH_BYTES <= site.target.shared_limit
 
     # With groups a block takes some of the rows: twice as many as a group has on average, if there is room.

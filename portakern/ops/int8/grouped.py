@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from portakern.ops import autocast, checks
-from portakern.ops.int8 import float_product, linear
+from portakern.ops.int8 import gradient, linear
 from portakern.ops.op import Op
 from portakern.ops.plan import Plan
 from portakern.runtime import arrays
@@ -54,7 +54,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 def _differentiate(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
     (wants_x, wants_bias), (offsets, values, scales) = ctx.needs_input_grad[:2], ctx.saved_tensors
-    to_x = float_product.gradient.call(upstream, values, scales, *ctx.form, offsets) if wants_x else None
+    to_x = gradient.op.call(upstream, values, scales, *ctx.form, offsets) if wants_x else None
     to_bias = None
     if wants_bias:  # with a spare sum at each end, for rows that are in no group
         parts = torch.searchsorted(

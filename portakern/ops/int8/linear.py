@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from portakern.ops import autocast, checks
-from portakern.ops.int8 import dealt_product, few_rows, float_product, product, quantizing, stored
+from portakern.ops.int8 import dealt_product, few_rows, gradient, product, quantizing, stored
 from portakern.ops.int8.weight import check_block, check_weight
 from portakern.ops.op import Op
 from portakern.ops.operands import as_source, contiguous, reshaped
@@ -125,7 +125,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 def _differentiate(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
     wants_x, wants_bias = ctx.needs_input_grad[:2]
-    to_x = float_product.gradient.call(upstream, *ctx.saved_tensors, *ctx.form, None) if wants_x else None
+    to_x = gradient.op.call(upstream, *ctx.saved_tensors, *ctx.form, None) if wants_x else None
     to_bias = upstream[None].flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype) if wants_bias else None
     return to_x, to_bias, *(None,) * (len(ctx.needs_input_grad) - 2)
 

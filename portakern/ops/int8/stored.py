@@ -88,6 +88,7 @@ def requantized(plan: Plan, weight: PackedWeight) -> Int8Weight:
     is_long = threads * _REQUANTIZED_BY_THREAD < depth
     plan.launch(
         templates.kernel("int8/requantize", weights=source.type, threads=most, is_long=is_long), values=source.values,
-        scales=source.scales, out=values.view(-1, depth), out_scales=scales.view(-1), grid=scales.numel(), block=threads,
+        scales=source.scales, out=values.view(-1, depth), out_scales=scales.view(-1), grid=scales.numel(),
+        block=threads, ahead=site.device.multiprocessors * (most // threads),
     )  # fmt: skip
     return Int8Weight(values, scales, weight.in_features, None, True)

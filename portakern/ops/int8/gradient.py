@@ -1,4 +1,4 @@
-"""Floats times quantised weights: a layer whose activations stay floats, and any layer's gradient to its input."""
+"""A quantised layer's gradient to its input."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from portakern.ops import templates
 from portakern.ops.int8 import quantizing
-from portakern.ops.int8.stored import Stored, grouping, slots, stored
+from portakern.ops.int8.stored import Stored, grouping, product_dtype, slots, stored
 from portakern.ops.op import Op
 from portakern.ops.operands import as_source, contiguous, reshaped
 from portakern.ops.plan import Plan
@@ -19,7 +19,6 @@ from portakern.ops.sizes import ceil_div
 from portakern.runtime.dispatch import Site
 from portakern.weights import weight_of
 
-_FP16_HEADROOM = 16.0  # a rotation can make an element sqrt(128) times as large
 _BUSY_SHARE = 0.75  # of the multiprocessors; narrower tiles would keep more at work, but each reads all of x
 
 
@@ -55,15 +54,12 @@ def _tilings(site: Site, dtype: torch.dtype, rows_of_group: int, groups: int, N:
     yield _Tiles(rows, 64, depth, *waves, stages)
 
 
-def _launch(
-    plan: Plan, out: torch.Tensor, x: torch.Tensor, weight: Stored, offsets: Any, transposed: bool, bias: Any = None,
-    factor: float = 1.0,
-) -> None:  # fmt: skip
-    target, element, (M, N) = plan.site.target, x.dtype, out.shape
+def _launch(plan: Plan, out: torch.Tensor, upstream: torch.Tensor, weight: Stored, offsets: Any) -> None:
+    target, element, (M, N) = plan.site.target, upstream.dtype, out.shape
 
     def config(tiles: _Tiles) -> dict[str, Any]:
-        sides = (tiles.depth, tiles.cols) if transposed else (tiles.cols, tiles.depth)
-        left, buffers = tile(element, tiles.rows, tiles.depth).ring(tiles.stages), tile(element, *sides).array(2)
+        left = tile(element, tiles.rows, tiles.depth).ring(tiles.stages)
+        buffers = tile(element, tiles.depth, tiles.cols).array(2)
         size = total_bytes([left, buffers], tiles.wave_rows * tiles.wave_cols, target)
         team = {"wave_rows": tiles.wave_rows, "wave_cols": tiles.wave_cols}
         return {"left_ring": left, "buffers": buffers, **team, "shared_bytes": size}
@@ -72,51 +68,28 @@ def _launch(
     tilings = _tilings(plan.site, element, ceil_div(M, groups), groups, N)
     tiles = first_that_fits(tilings, lambda tiles: config(tiles)["shared_bytes"], target)
     kernel = templates.kernel(
-        "int8/float_matmul", weights=weight.type, output=out.dtype, bias=torch.float32 if bias is None else bias.dtype,
-        transposed=transposed, **grouping(offsets), **config(tiles),
-    )  # fmt: skip
+        "int8/gradient", weights=weight.type, output=out.dtype, **grouping(offsets), **config(tiles)
+    )
     plan.launch(
-        kernel, x=as_source(plan, x), values=weight.values, scales=weight.scales, bias=bias, offsets=offsets, out=out,
-        factor=factor, jobs=slots(M, tiles.rows, offsets) * ceil_div(N, tiles.cols),
+        kernel, upstream=as_source(plan, upstream), values=weight.values, scales=weight.scales, offsets=offsets,
+        out=out, jobs=slots(M, tiles.rows, offsets) * ceil_div(N, tiles.cols),
     )  # fmt: skip
 
 
-def multiply(
-    plan: Plan, out: torch.Tensor, x: torch.Tensor, weight: Stored, bias: Any, offsets: Any, block: int | None,
-    is_wide: bool,
-) -> None:  # fmt: skip
-    """Given a block, or 0 for the row, x is first rounded to int8. Against a rotated weight it is rotated too."""
-    dtype = _element(x.dtype, is_wide)
-    headroom = _FP16_HEADROOM if weight.rotated and dtype == torch.float16 else 1.0
-    if block is not None:
-        values, _, scales = quantizing.quantized(plan, x, block, weight.rotated)
-        x = plan.empty(values.shape, dtype)
-        quantizing.restore(plan, x, values, False, scales.T[: len(x)], block, 1 / headroom)
-    elif weight.rotated:
-        x = quantizing.restore(plan, plan.empty((len(x), weight.depth), dtype), x, True, factor=1 / headroom)
-    _launch(plan, out, x if x.dtype == dtype else contiguous(plan, x, dtype), weight, offsets, False, bias, headroom)
-
-
-def _element(dtype: torch.dtype, is_wide: bool) -> torch.dtype:
-    return torch.float32 if is_wide and dtype == torch.float16 else dtype
-
-
-def _plan_gradient(plan: Plan, upstream: Any, values: Any, scales: Any, depth: int, *form_and_offsets: Any) -> Any:
+def _plan(plan: Plan, upstream: Any, values: Any, scales: Any, depth: int, *form_and_offsets: Any) -> Any:
     block, rotated, kind, is_wide, offsets = form_and_offsets
     rows, out = math.prod(upstream.shape[:-1]), plan.empty((*upstream.shape[:-1], depth), upstream.dtype)
     weight = stored(plan, weight_of(values, scales, depth, block, rotated, kind))
     # A rotated weight gives a rotated gradient, which stays in fp32 until it is rotated back.
     written = plan.empty((rows, weight.depth), torch.float32) if rotated else out.view(rows, depth)
-    upstream, dtype = reshaped(plan, upstream, (rows, weight.lines)), _element(upstream.dtype, is_wide)
-    _launch(
-        plan, written, upstream if upstream.dtype == dtype else contiguous(plan, upstream, dtype), weight, offsets, True
-    )
+    upstream, dtype = reshaped(plan, upstream, (rows, weight.lines)), product_dtype(upstream.dtype, is_wide)
+    _launch(plan, written, upstream if upstream.dtype == dtype else contiguous(plan, upstream, dtype), weight, offsets)
     return quantizing.restore(plan, out, written, True) if rotated else out
 
 
-gradient = Op(
+op = Op(
     "int8_gradient(Tensor upstream, Tensor values, Tensor scales, SymInt depth, int block, bool rotated, "
     "str? kind=None, bool? is_wide=None, Tensor? offsets=None) -> Tensor",
-    _plan_gradient,
+    _plan,
     lambda upstream, values, scales, depth, *_: upstream.new_empty((*upstream.shape[:-1], depth)),
 )
