@@ -71,5 +71,5 @@ FAMILY = Family(
     },
     _usual_calls,
     suite=["portakern.suite.int8", "portakern.suite.int8_linear", "portakern.suite.packed"],
-    bench=["portakern.tools.bench.int8"],
+    bench=["portakern.tools.bench.int8", "portakern.tools.bench.packed"],
 )

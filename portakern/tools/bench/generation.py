@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import copy
 import functools
+import tempfile
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from portakern.integrations import transformers as adapter
+from portakern.nn import Int8Embedding, Int8Linear
 from portakern.nn.conversion import quantize_model
 from portakern.suite.accuracy import error_share
+from portakern.tools.bench import gguf_file
 from portakern.tools.bench.measure import Call, Contest, Row
 from portakern.tools.bench.models import with_twins
 
@@ -67,13 +71,24 @@ def converted(stock: Any, int8: bool) -> Any:
     return quantize_model(ours) if int8 else ours
 
 
+def from_file(stock: Any, sizes: dict[str, int]) -> Any:
+    """A Q4_K_M model of those sizes, whose weights the stock one is given too."""
+    with tempfile.TemporaryDirectory() as folder:
+        gguf_file.write(path := Path(folder, "model.gguf"), sizes, stock.device)
+        ours, _ = adapter.load_gguf(path, device=stock.device, dtype=stock.dtype, tokenizer=False)
+    for name, part in ours.named_modules():
+        if isinstance(part, (Int8Linear, Int8Embedding)):
+            stock.get_submodule(name).weight.data.copy_(part.int8_weight.dequantize())
+    return ours
+
+
 def contest(
-    device: torch.device, int8: bool, sizes: dict[str, int] = LLAMA_3_8B, prompt: int = 512, tokens: int = 64,
+    device: torch.device, weights: str, sizes: dict[str, int] = LLAMA_3_8B, prompt: int = 512, tokens: int = 64,
     **options: Any,
 ) -> Contest:  # fmt: skip
     """Judged by the last token's logits. Rounding to int8 is part of the baseline, by `pk.reference`."""
     stock, ids = llama(device, sizes), torch.randint(1, sizes["vocab_size"], (1, prompt + tokens), device=device)
-    ours = converted(stock, int8)
+    ours = from_file(stock, sizes) if weights == "Q4_K_M" else converted(stock, weights == "int8")
 
     @torch.no_grad()
     def last_logits(model: Any) -> torch.Tensor:
@@ -98,9 +113,9 @@ _CACHES: list[dict[str, Any]] = [{}, {"cache_implementation": "static"}]  # Tran
 ROWS = [
     Row(
         "Llama 3 8B generation",
-        f"{'compiled' if options else 'eager'}, {'attention and int8 layers' if int8 else 'attention'}",
-        functools.partial(contest, int8=int8, **options),
+        f"{'compiled' if options else 'eager'}, {weights} weights",
+        functools.partial(contest, weights=weights, **options),
     )
     for options in _CACHES
-    for int8 in (False, True)
+    for weights in ("bf16", "int8", "Q4_K_M")
 ]

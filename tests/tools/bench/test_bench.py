@@ -49,6 +49,9 @@ def test_rows_are_checked_timed_and_drawn(tmp_path):
         (bench.attention.merge, (3, 9, 2, 64)),
         (bench.attention.host_time_with_gradients, ()),
         (bench.int8.host_time, (128,)),
+        (bench.packed.layer, ("Q4_K", 1, 32, 1024)),
+        (bench.packed.layer, ("Q4_K", 260, 32, 1024)),
+        (bench.packed.experts, ("int8", 4, 32, 128, 40)),
         (bench.softmax.backward, (8, 301)),
         (bench.softmax.loss, (8, 301)),
         (bench.softmax.along_the_middle, (4, 9, 10)),
@@ -91,11 +94,12 @@ def test_a_model_tells_right_from_wrong_and_its_peers_agree(device, set_up, size
     assert contest.error_share(contest.peers["compiled"]()) <= 1
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_generation_is_checked_and_given_in_tokens_a_second(int8, capsys):
+@pytest.mark.parametrize("weights", ["bf16", "int8", "Q4_K_M"])
+def test_generation_is_checked_and_given_in_tokens_a_second(weights, capsys):
     pytest.importorskip("transformers")
-    sizes = {"vocab_size": 50, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
-    contest = generation.contest(CPU, int8, {**sizes, "num_attention_heads": 2}, prompt=12, tokens=3)
+    sizes = {"vocab_size": 50, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 64}
+    contest = generation.contest(CPU, weights, sizes, prompt=12, tokens=3)
     result = contest.ours()
     assert contest.error_share(result) <= 1 < contest.error_share(result._replace(last_logits=result.last_logits * 1.2))
     command.print_results([measure.measure(measure.Row("generation", "shape", lambda _: contest), CPU)])
