@@ -104,7 +104,8 @@ struct Atom : detail::LearntCoordinates {
   PK_DEVICE int dealt_seat() const { return uint32(lane) / 16; }
   template <class F> PK_DEVICE void deal(float (&block)[elements], F value) const {
     float* const staged = static_cast<float*>(scratch);
-    PK_UNROLL for (int n = 0; n < dealt_run; ++n) staged[dealt_row(0) * 16 + dealt_seat() * dealt_run + n] = value(0, n);
+    PK_UNROLL for (int n = 0; n < dealt_run; ++n)
+      staged[dealt_row(0) * 16 + dealt_seat() * dealt_run + n] = value(0, n);
     sync_wave();
     const auto where = anew();
     PK_UNROLL for (int e = 0; e < elements; ++e) block[e] = staged[where.row(e) * 16 + where.col(e)];

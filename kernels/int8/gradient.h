@@ -33,13 +33,14 @@ template <class C> struct Gradient {
       const pk::ProductJob job = Shared::job(number, pk::ceil_div(rows, +Shared::rows), cols, depth);
       return {job, 0, rows - job.row};
     };
-    product.run(args.jobs, describe, args.upstream, args.weights, [&](const pk::GroupedJob& job, Team& team, auto multiply) {
+    const auto write = [&](const pk::GroupedJob& job, Team& team, auto multiply) {
       const auto& sums = multiply();
       pk::View<typename C::Output> out = args.out.matrix().from(job.row, job.col);
       out.rows = job.rows;
       if (C::grouped && job.group < 0) pk::write_zeros<Team::threads>(out, Shared::cols);
       else team.write(out, sums);
-    });
+    };
+    product.run(args.jobs, describe, args.upstream, args.weights, write);
   }
 };
 

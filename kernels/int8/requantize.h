@@ -51,7 +51,8 @@ template <class C> struct Requantize {
     const Weights weights = args.weights.line(row / lines, row % lines);
     const int step = pk::block_size() * held * Run::size, end = args.out.size[1];
     constexpr int share = held * Run::size;
-    if (row % lines + args.ahead < lines) weights.template prefetch<share, 1>(args.ahead, pk::thread_index() * share, 0);
+    if (row % lines + args.ahead < lines)
+      weights.template prefetch<share, 1>(args.ahead, pk::thread_index() * share, 0);
     pk::await_earlier_kernels();
 
     Run runs[held];

@@ -25,11 +25,13 @@ template <class C> struct Restore {
   };
 
   static PK_DEVICE void run(const Args& args, Shared&) {
-    const pk::uint32 pieces = pk::ceil_div(int(args.out.size[1]), threads * Run::size), row = pk::block_index() / pieces;
+    const pk::uint32 pieces = pk::ceil_div(int(args.out.size[1]), threads * Run::size);
+    const int row = pk::block_index() / pieces;
     const int col = (pk::block_index() % pieces * threads + pk::thread_index()) * Run::size;
     pk::await_earlier_kernels();
     Run run = Run::load(args.values, row, col);
-    const float own = args.scales.data && col < args.values.size[1] ? *args.scales.at(row, col / args.block_size) : 1.0f;
+    const bool has_scale = args.scales.data && col < args.values.size[1];
+    const float own = has_scale ? *args.scales.at(row, col / args.block_size) : 1.0f;
     PK_UNROLL for (float& value : run.x) value *= own * args.factor;
     if (C::rotate) run.rotate();
     if (col >= args.out.size[1]) return;
@@ -38,8 +40,9 @@ template <class C> struct Restore {
       constexpr int width = pk::min(+pk::Dealing::run, pk::vector_size<Output>);
       PK_UNROLL for (int first = 0; first < Run::size; first += width) {
         Output* const place = to + pk::dealt_col(col) + pk::Dealing::col(0, first);
-        if constexpr (width == 1) *place = Output(run.x[pk::dealt_order(first)]);
-        else pk::store_vector(place, pk::Vector<Output, width>::of([&](int i) { return run.x[pk::dealt_order(first + i)]; }));
+        const auto element = [&](int i) { return run.x[pk::dealt_order(first + i)]; };
+        if constexpr (width == 1) *place = Output(element(0));
+        else pk::store_vector(place, pk::Vector<Output, width>::of(element));
       }
     } else if (col + Run::size <= args.out.size[1] && pk::is_aligned(to + col, 16)) {
       pk::store_vector(to + col, pk::Vector<Output, Run::size>::of([&](int i) { return run.x[i]; }));

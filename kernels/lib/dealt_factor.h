@@ -67,7 +67,8 @@ template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtF
       const auto twice = [](float x) { return Vector<bfloat16, 2>::of([&](int) { return x; }).word[0]; };
       const auto bytes = run.values.word[n / 2] >> n % 2 * 8;
       const auto raised = [&](uint32 mask) { return (bytes & mask * both) | exponent_; };
-      const auto whole = Dealing::fma(Weights::middle ? exponent + Weights::middle * both : raised(0x80), minus_one, raised(0x7f));
+      const auto excess = Weights::middle ? exponent + Weights::middle * both : raised(0x80);
+      const auto whole = Dealing::fma(excess, minus_one, raised(0x7f));
       if (!Weights::has_scale) return whole;
       return Dealing::fma(whole, twice(run.scale), twice(fma(float(Weights::middle), run.scale, run.offset)));
     }
@@ -99,7 +100,8 @@ template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtF
         team.template deal_pairs<Part * width, width>(operand, [&](int slot, int n) { return pair(run[slot], n); });
       else
         team.template deal<Part * width, width>(operand, [&](int slot, int n) {
-          return sizeof(T) == 2 ? run[slot].template roughly<Weights::middle>(dealt_order(n)) : run[slot][dealt_order(n)];
+          const int i = dealt_order(n);
+          return sizeof(T) == 2 ? run[slot].template roughly<Weights::middle>(i) : run[slot][i];
         });
     }
   };

@@ -51,7 +51,8 @@ template <int Bits> struct SixBitScales : Type<256, 16, Bits, 0, true> {
     const uint32 scales = run < 8 ? a & 0x3f3f3f3fu : (c & 0x0f0f0f0fu) | (a >> 2 & 0x30303030u);
     const uint32 offsets = run < 8 ? b & 0x3f3f3f3fu : (c >> 4 & 0x0f0f0f0fu) | (b >> 2 & 0x30303030u);
     const float scale = low_half(h.word[0]), offset = high_half(h.word[0]);
-    return {fma(plus_128(scales, place), scale, -128.0f * scale), fma(plus_128(offsets, place), -offset, 128.0f * offset)};
+    return {fma(plus_128(scales, place), scale, -128.0f * scale),
+            fma(plus_128(offsets, place), -offset, 128.0f * offset)};
   }
 };
 

@@ -7,7 +7,7 @@ namespace pk {
 struct GroupTile { int group, row, rows; };
 
 // Tile number `slot`, or one with no rows if there are not so many. There are at most total / tile_rows + groups + 2.
-// The offsets were never checked: each is clamped, and one below an earlier one counts as that. A whole wave calls this.
+// Offsets are not trusted: each is clamped, and one below an earlier one counts as that. A whole wave calls this.
 template <class Offset>
 PK_DEVICE GroupTile group_tile(const Tensor<const Offset, 1>& offsets, int total, int tile_rows, int slot) {
   const int count = offsets.size[0], lane = lane_index();

@@ -129,7 +129,8 @@ template <class Type, int Alignment> struct PackedWeights {
     WeightRun decoded;
     PK_UNROLL for (int w = 0; w < 4; ++w) {
       uint32 codes = four<Type::low_bits>(loaded.low, 4 * n + w);
-      if constexpr (Type::high_bits == 1) codes |= (loaded.high[0] >> (run % 2 * 4 + w) & 0x01010101u) << Type::low_bits;
+      if constexpr (Type::high_bits == 1)
+        codes |= (loaded.high[0] >> (run % 2 * 4 + w) & 0x01010101u) << Type::low_bits;
       if constexpr (Type::high_bits == 2) codes |= four<2>(loaded.high, 4 * n + w) << Type::low_bits;
       if constexpr (Type::has_table) codes = Type::values(loaded.low[2 * n + w / 2], w % 2);
       decoded.values.word[w] = codes;
@@ -141,7 +142,9 @@ template <class Type, int Alignment> struct PackedWeights {
 
  private:
   PK_DEVICE const uint8* low_at(int line, uint32 k) const { return values.at(0, line) + k / 8 * Type::low_bits; }
-  PK_DEVICE const uint8* high_at(int line, uint32 k) const { return low_at(line, depth()) + k * Type::high_bits / 32 * 4; }
+  PK_DEVICE const uint8* high_at(int line, uint32 k) const {
+    return low_at(line, depth()) + k * Type::high_bits / 32 * 4;
+  }
   PK_DEVICE const uint8* header_at(int line, uint32 k) const {
     return scales.at(0, line) + k / Type::block * Type::header_bytes;
   }

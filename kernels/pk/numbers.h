@@ -132,7 +132,8 @@ PK_DEVICE uint32 look_up(const uint32 (&table)[4], uint32 nibbles, bool high) {
 #if defined(PK_HAS_LOOK_UP)
   return detail::look_up(table, nibbles, high);
 #else
-  const uint32 places = nibbles >> 4 * high, within = places & 0x07070707u, halves = 0x03020100u | (places >> 1 & 0x04040404u);
+  const uint32 places = nibbles >> 4 * high, within = places & 0x07070707u;
+  const uint32 halves = 0x03020100u | (places >> 1 & 0x04040404u);
   return select_bytes(select_bytes(table[0], table[1], within), select_bytes(table[2], table[3], within), halves);
 #endif
 }

@@ -179,22 +179,19 @@ PK_DEVICE void software_pipeline(TeamType& team, int steps, InParts<Parts, Spare
 }
 
 // Steps in `Parts` parts, whose left factors come from arithmetic: make(step, part) works one out, and start(part)
-// adds its product to `sum`. Each part needs registers of its own. `part` is a constant.
+// adds its product to `sum`. `part` is a constant. No product runs on into the next part, since some compilers would
+// then run all one at a time; other waves' arithmetic covers it.
 template <int Parts, class TeamType, class Result, class Rings, class Make, class Start>
 PK_DEVICE void software_pipeline(TeamType& team, int steps, Result& sum, Rings rings, Make make, Start start) {
-  constexpr int lag = detail::overlaps<TeamType, Rings> && Parts > 1 && Rings::Ring::stages > 1;
-  PK_ROLLED for (int step = 0; step < steps; ++step)
+  PK_ROLLED for (int step = 0; step < steps; ++step) {
     repeat<Parts>([&](auto part) {
       make(step, part);
-      if (lag) team.wait();
-      if (lag && part == 0 && step > 0) rings.release();
       if (part == 0) rings.acquire();
       start(part);
-      if (!lag) team.wait();
-      if (!lag && part == Parts - 1) rings.release();
+      team.wait(sum);
     });
-  detail::wait_for<0>(team, sum);
-  if (lag && steps > 0) rings.release();
+    rings.release();
+  }
 }
 
 // Within one step: products whose results are wanted only at its end, beside one whose result is wanted at once.

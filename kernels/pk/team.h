@@ -73,7 +73,8 @@ template <int WaveRows, int WaveCols = 1> class Team {
     start<false, First, First + Depth>(product, a, b);
   }
 
-  template <int First, int Depth, class Acc, class A, class B> PK_DEVICE void mma_part(Acc& sum, const A& a, const B& b) {
+  template <int First, int Depth, class Acc, class A, class B>
+  PK_DEVICE void mma_part(Acc& sum, const A& a, const B& b) {
     start<true, First, First + Depth>(sum, a, b);
   }
 
@@ -151,7 +152,8 @@ template <int WaveRows, int WaveCols = 1> class Team {
     PK_UNROLL for (int i = 0; i < A::row_blocks; ++i)
       PK_UNROLL for (int j = 0; j < Cols / 16; ++j) {
         float block[Atom::elements];
-        atom().deal(block, [&](int slot, int n) { return value(i * Dealing::slots + slot, 16 / Dealing::seats * j + n); });
+        const int before = 16 / Dealing::seats * j;
+        atom().deal(block, [&](int slot, int n) { return value(i * Dealing::slots + slot, before + n); });
         operand.x[i][First / 16 + j] = engine_.template to_piece<typename A::Element, Side::left>(block);
       }
   }

@@ -27,6 +27,7 @@ _KINDS = {
 _WORK = re.compile(r"v_mfma|v_wmma|global_load|ds_|s_barrier|v_exp")
 _LINE = re.compile(r"^\t(\w.*?)\s*// ([0-9A-F]+):", re.MULTILINE)
 _TURNS = 20  # in the model
+_MOST_SECONDS = 10  # it needs a fraction of one, but its model of gfx90a can deadlock
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,13 @@ def _modelled_cycles(turn: Sequence[str], target: Target) -> float | None:
     """LLVM gives MFMA its real cost, but WMMA that of any vector instruction."""
     options = ["-mtriple=amdgcn-amd-amdhsa", f"-mcpu={target.name}", f"-iterations={_TURNS}", "-all-views=false"]
     for path in hip_clang.llvm_tools("llvm-mca") if target.wave_size == 64 else ():
-        done = subprocess.run(
-            [path, *options, "-summary-view"], input="\n".join(turn), capture_output=True, text=True, check=False
-        )
+        try:
+            done = subprocess.run(
+                [path, *options, "-summary-view"], input="\n".join(turn), capture_output=True, text=True, check=False,
+                timeout=_MOST_SECONDS,
+            )  # fmt: skip
+        except subprocess.TimeoutExpired:
+            return None
         # It goes on past an instruction that it cannot read.
         if "error" not in done.stderr and (total := re.search(r"Total Cycles:\s+(\d+)", done.stdout)):
             return int(total[1]) / _TURNS

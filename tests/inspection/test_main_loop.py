@@ -44,3 +44,12 @@ def test_counts_need_no_model(monkeypatch):
     lines = ("top:", LOAD, READ, "s_waitcnt vmcnt(0)", "s_nop 0", MASK, PRODUCT, PRODUCT, "s_cbranch_scc0 top")
     counts = {"products": 2, "vector": 1, "lds": 1, "memory": 1, "waits": 1, "scalar": 1}
     assert main_loop.describe(listing(*lines), targets.find("gfx942")) == main_loop.MainLoop(counts, 4 * 16**3, None)
+
+
+def test_a_model_that_never_ends_gives_no_rate(monkeypatch, tmp_path):
+    (endless := tmp_path / "llvm-mca").write_text("#!/bin/sh\nexec sleep 60\n")
+    endless.chmod(0o700)
+    monkeypatch.setattr(hip_clang, "llvm_tools", lambda name: iter([endless]))
+    monkeypatch.setattr(main_loop, "_MOST_SECONDS", 0.1)
+    loop = main_loop.describe(listing("top:", PRODUCT, "s_cbranch_scc0 top"), targets.find("gfx90a"))
+    assert (loop.counts["products"], loop.modelled_rate) == (1, None)

@@ -16,7 +16,7 @@ from portakern.reference.int8 import rotated
 from portakern.suite import attention_inputs
 from portakern.suite.accuracy import require_equal
 from portakern.suite.attention_gradients import deterministic
-from portakern.suite.int8_linear import _on_the_grid
+from portakern.suite.int8_linear import on_the_grid
 
 FP16, BF16, FP32 = FLOATS
 
@@ -159,7 +159,7 @@ def int8_linear(trial):
     dtype, mode, rotates = form.choice(FLOATS), form.choice(("row", "block", "15bit")), form.random() < 0.3
     if rotates:  # only such activations are rounded alike by every implementation
         depth, mode = (depth // 128 + 1) * 128, "row"
-        x = _on_the_grid(trial, rows[-1], depth, dtype)
+        x = on_the_grid(trial, rows[-1], depth, dtype)
     else:
         x = trial.normal(*rows, depth, dtype=dtype)
     w = trial.normal(cols, depth, dtype=FP32, scale=max(depth, 1) ** -0.5)

@@ -63,6 +63,10 @@ def _weight():
     return weight.values, weight.scales
 
 
+def _packed_experts(*shape):
+    return torch.randint(256, (*shape, 32), dtype=torch.uint8), normal(*shape, 2, dtype=torch.half).view(torch.uint8)
+
+
 def _quantize(w):
     weight = pk.quantize(w)
     return weight.values, weight.scales, weight.dequantize()
@@ -134,6 +138,11 @@ CALLS = {
     "int8_linear": Call(
         lambda x, bias, values, scales: pk.int8_linear(x, pk.Int8Weight(values, scales, 200), bias),
         lambda T: [normal(T, 200), normal(48), *(tensor.clone() for tensor in _weight())],
+        (0, 1),
+    ),
+    "grouped_linear": Call(
+        lambda x, bias, cuts, *parts: pk.grouped_linear(x, pk.PackedWeight(*parts, 64, "Q4_0"), cuts, bias),
+        lambda T: [normal(T, 64), normal(2, 48), offsets(T), *_packed_experts(2, 48)],
         (0, 1),
     ),
     "quantize": Call(_quantize, lambda T: [normal(T, 200, dtype=FP32)]),
