@@ -118,9 +118,14 @@ def _int8_linear(given: Arguments) -> Layout:
     return Layout(_WEIGHT | {"x": rows + ".", "bias": "n"}, [rows + "n"])
 
 
+@rule("grouped_linear")
+def _grouped_linear(given: Arguments) -> Layout:
+    return Layout(_WEIGHT | {"x": "..", "bias": "n"}, [".n"])  # offsets count all the rows
+
+
 @rule("int8_gradient")
 def _int8_gradient(given: Arguments) -> Layout:
-    rows = _rows(given["upstream"].dim() - 1)
+    rows = _rows(given["upstream"].dim() - 1) if given["offsets"] is None else "."
     return Layout(_WEIGHT | {"upstream": rows + "n"}, [rows + "."])
 
 

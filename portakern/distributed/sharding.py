@@ -10,6 +10,7 @@ refuses the plain tensors that go with DTensors here, such as offsets and dropou
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ def rule(*names: str) -> Callable[[Callable[[Arguments], Layout]], Callable[[Arg
 
     def register(describe: Callable[[Arguments], Layout]) -> Callable[[Arguments], Layout]:
         def dispatch(_: type, op: Any, types: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
-            arguments = dict(zip(torch_internals.argument_types(op), args, strict=True))
+            arguments = dict(itertools.zip_longest(torch_internals.argument_types(op), args))  # last Nones are left out
             return _call(op, arguments, describe(arguments))
 
         for name in names:

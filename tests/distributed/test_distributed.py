@@ -196,6 +196,13 @@ def int8_by_parts(cut):
 
     require_same(layer, cut(normal(2, 3, 128), None), cut(normal(6), 0), dims=[2])
 
+    codes, headers = torch.randint(256, (2, 6, 16), dtype=torch.uint8), normal(2, 6, 1).view(torch.uint8)
+
+    def experts(x, *parts):
+        return pk.grouped_linear(x, pk.PackedWeight(*parts, 32, "Q4_0"), torch.tensor([0, 1, 4]))
+
+    require_same(experts, cut(normal(4, 32), 0), cut(codes, 1), cut(headers, 1), dims=[1], transfers=1)
+
 
 def require_whole_attention(layout, tokens=16, keys=None, dtype=HALF, attend=context_parallel_attention, **options):
     """The suite's accuracy rule, on the result, the lse and every gradient."""

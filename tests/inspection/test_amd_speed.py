@@ -154,6 +154,7 @@ def test_cdna4_uses_its_own_instructions(kernel):
 SPILLS = pytest.mark.xfail(strict=True, reason="its slice of the head is too wide for RDNA 4's registers")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "direction", "head_size"),
     [("gfx942", "forward", 512), ("gfx1100", "forward", 512), ("gfx1201", "forward", 384), ("gfx1100", "backward", 256),

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from configs import FIRST_TARGETS, slow_but_for
 from toolchains import missing, require, require_inspection, require_rocwmma
 from typer.testing import CliRunner
 
@@ -59,8 +58,9 @@ def cli(*args):
     return CliRunner().invoke(app, ["compile", *map(str, args)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ops.FAMILIES)
-@pytest.mark.parametrize("name", slow_but_for(FIRST_TARGETS, FAMILIES))
+@pytest.mark.parametrize("name", FAMILIES)
 def test_default_kernels(name, op):
     report = inspection.inspect_op(op, require_inspection(name))
     assert report.problems == []
@@ -80,6 +80,7 @@ def test_tiles_are_written_in_whole_vectors(name):
         assert {word for word in words if word.startswith("STG")} == {"STG.E.128", "STG.E.U16"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, row in targets.TARGETS.items() if row.vendor in ("nvidia", "amd")])
 def test_every_row_builds_a_product(name):
     report = inspection.inspect_kernel(fragment_matmul(torch.int8), require_inspection(name), "any")
@@ -253,6 +254,7 @@ def test_hiprtc_cannot_end_the_process():
         pk.Kernel("nonsense broken;", "broken").build("gfx942")
 
 
+@pytest.mark.slow
 def test_compile_saves_binaries(tmp_path):
     require_inspection("sm_90a"), require_inspection("gfx942")
     out = tmp_path / "new folder"

@@ -35,6 +35,7 @@ def test_where_no_tile_fits_none_is_chosen():
         pk.attention(*[torch.zeros(1, 20, 1, 512)] * 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sm_90a", "gfx942"])
 def test_the_largest_tiles_run_in_the_least_shared_memory(name):
     """A launch is refused if the compiled kernel needs more than the limit, whatever the rule reckoned."""

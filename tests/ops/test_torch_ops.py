@@ -57,6 +57,7 @@ def recorded(name, device):
     return recorder.arguments
 
 
+@pytest.mark.slow
 @each_call
 def test_opcheck(name, device):
     for op, args in recorded(name, device).items():
@@ -72,6 +73,7 @@ def test_the_calls_reach_every_registered_op():
     assert {op.name() for name in CALLS for op in recorded(name, "cpu")} == registered
 
 
+@pytest.mark.slow
 @each_call
 def test_one_graph_serves_every_length(name, device):
     call = CALLS[name]
@@ -136,6 +138,7 @@ class Model(torch.nn.Module):
         return self.function(*inputs)
 
 
+@pytest.mark.slow
 @each_call
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_export_is_saved_and_serves_any_length(name, strict, device):
@@ -253,6 +256,7 @@ def test_autocast(name, compiles, device):
         assert_same(ours, seeded(lambda *xs: call(*(x.to(y.dtype) for x, y in zip(xs, inputs, strict=True))), wide))
 
 
+@pytest.mark.slow
 def test_inductor(device):
     """One graph of the ops between torch's own, as the compiler is slow to start."""
 

@@ -132,9 +132,28 @@ def offsets_of_the_inverse(trial):
     require_all_equal(passes(rising), passes(rising.clamp(0, 70)))
 
 
+def offsets_of_experts(trial):
+    w = pk.reference.quantize(trial.normal(6, 24, 128, dtype=FP32), rotate=True)
+    for rows in (9, 70):
+        x, offsets = trial.normal(rows, 128, dtype=BF16), trial.wild(7, size=rows)
+        tame = offsets.clamp(0, rows).cummax(0).values
+        require_all_equal(*(trial.both_passes(pk.grouped_linear, x, weight=w, offsets=at) for at in (offsets, tame)))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "config", "index"), PLACES, ids=str)
 @pytest.mark.parametrize(
-    "case", [offsets_of_attention, key_lengths, pages, appending, positions, targets, offsets_of_the_inverse]
+    "case",
+    [
+        offsets_of_attention,
+        key_lengths,
+        pages,
+        appending,
+        positions,
+        targets,
+        offsets_of_the_inverse,
+        offsets_of_experts,
+    ],
 )
 def test_wild_values(case, kind, config, index, request):
     device = request.getfixturevalue("gpu") if kind == "cuda" else torch.device("cpu")

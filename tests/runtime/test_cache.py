@@ -399,6 +399,7 @@ sys.exit(0)
 """
 
 
+@pytest.mark.slow
 def test_a_warmed_image_runs_without_compiling(tmp_path):
     def python(*arguments):
         environment = {**os.environ, "CXX": compiler, "CUDA_VISIBLE_DEVICES": ""}

@@ -137,6 +137,7 @@ def test_a_sound_gpu_is_tested_once_for_each_cache(plug_in, name, recwarn):
     assert (lowering(), device.loaded, len(recwarn)) == (device.target, [], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fault", "wrong", "left"),
     [

@@ -69,6 +69,7 @@ def describe_everything():
     chosen_by_settings("meta")
 
 
+@pytest.mark.slow
 def test_a_record_of_meta_tensors_builds_the_kernels_that_true_calls_use(tmp_path):
     def make_calls(device):
         with settings.override(device=device):

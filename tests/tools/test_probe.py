@@ -72,6 +72,7 @@ def test_a_bare_machine_is_told_what_to_install():
     assert report["environment"]["HSA_OVERRIDE_GFX_VERSION"] == "10.3.0"
 
 
+@pytest.mark.slow
 def test_verify_every_device_here():
     """In a process of its own, because it loads every compiler and driver there is."""
     done = subprocess.run(

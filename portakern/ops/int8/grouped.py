@@ -57,10 +57,9 @@ def _differentiate(ctx: Any, upstream: torch.Tensor) -> tuple[Any, ...]:
     to_x = gradient.op.call(upstream, values, scales, *ctx.form, offsets) if wants_x else None
     to_bias = None
     if wants_bias:  # with a spare sum at each end, for rows that are in no group
-        parts = torch.searchsorted(
-            offsets.cummax(0).values, torch.arange(len(upstream), device=offsets.device), right=True
-        )
-        sums = upstream.new_zeros((len(offsets) + 1, upstream.shape[1]), dtype=torch.float32)
+        rows = torch.arange(upstream.shape[0], device=offsets.device)
+        parts = torch.searchsorted(offsets.cummax(0).values, rows, right=True)
+        sums = upstream.new_zeros((offsets.shape[0] + 1, upstream.shape[1]), dtype=torch.float32)
         to_bias = sums.index_put((parts,), upstream.float(), accumulate=True)[1:-1].to(ctx.bias_dtype)
     return to_x, to_bias, *(None,) * 9
 

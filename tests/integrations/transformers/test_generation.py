@@ -103,6 +103,7 @@ class Watch(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [("llama", {}), ("mistral", {}), ("gemma2", {}), ("gemma2", ALL_FULL), ("gpt_oss", {}), ("gpt_oss", ALL_FULL)],

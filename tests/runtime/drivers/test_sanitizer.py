@@ -71,6 +71,7 @@ def test_suite_with_shuffled_lanes(preloaded, target, cases):
     assert [line.strip() for line in done.stdout.splitlines()] == [f"passed {case.id}" for case in cases]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("memory", "kind"), [("args.data", "heap"), ("shared.values", "heap"), ("own", "stack")])
 def test_a_read_one_past_the_end_is_caught(preloaded, tmp_path, memory, kind):
     done = python(OVERRUN, memory, **preloaded, TMPDIR=str(tmp_path))  # it leaves its libraries behind

@@ -77,6 +77,7 @@ def test_attentions_host_time_row_compares_like_with_like():
     torch.testing.assert_close(contest.ours(), contest.peers["torch"]().transpose(1, 2), atol=2e-2, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("set_up", "sizes"),
     [

@@ -111,6 +111,7 @@ def test_a_real_run_with_every_report(tmp_path, monkeypatch):
     assert ElementTree.parse(xml).getroot().get("failures") == "0"
 
 
+@pytest.mark.slow
 def test_no_case_can_lose_the_report(use_cases):
     use_cases(inexact, not_a_number, lacks_a_tool, not_lowered, too_large, raises, crashes, fine)
     done = invoke("--target", "host", "--workers", 2, "--json")
@@ -221,6 +222,7 @@ def test_opencl_on_a_cpu_is_not_hardware():
     assert (on_pocl[0].target, on_pocl[0].level) == ("opencl on a CPU", "emulated")
 
 
+@pytest.mark.slow
 def test_a_build_without_the_matrix_instructions_fails_and_an_unread_one_is_skipped(monkeypatch):
     require_inspection("gfx942")
     job = plan.Job("gfx942", "compiled")
