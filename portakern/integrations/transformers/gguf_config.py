@@ -29,15 +29,21 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention.sliding_window": (0,),
     "expert_count": (0,),
     "expert_used_count": (0,),
+    "expert_gating_func": (1,),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "expert_shared_feed_forward_length": (0,),
+    "expert_weights_norm": (True,),
+    "expert_weights_scale": (0, 1),
+    "nextn_predict_layers": (0,),
     "pooling_type": (0,),
     "rope.scaling.attn_factor": (1,),
-    "rope.scaling.finetuned": (False, True),
     "rope.scaling.yarn_beta_fast": (32,),
     "rope.scaling.yarn_beta_slow": (1,),
+    "rope.scaling.yarn_truncate": (True,),
 }
+# Converters write these, and they mean nothing for these architectures.
+_IDLE = ("attention.layer_norm_epsilon", "rope.scaling.finetuned", "tensor_data_layout", "use_parallel_residual")
 _WEIGHT_TRANSFORMS = ("prism.hadamard.",)  # prefixes of keys that say that the weights are stored in another basis
 _LAYERS_IN_27B = {"gemma2": 46, "gemma3": 62}  # only that size scales its queries by hidden / heads, and no key says so
 _LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -94,7 +100,8 @@ def config_of(file: Contents) -> Any:
     elif architecture == "llama":
         config |= {"attention_bias": _has_bias(tensors, ".attn_"), "mlp_bias": _has_bias(tensors, ".ffn_")}
 
-    unapplied = [f"{prefix}{key} = {value}" for key, value in keys.items() if value not in _NEUTRAL.get(key, ())]
+    keys = {key: value for key, value in keys.items() if key not in _IDLE and value not in _NEUTRAL.get(key, ())}
+    unapplied = [f"{prefix}{key} = {value}" for key, value in keys.items()]
     if unapplied := unapplied + [key for key in file.metadata if key.startswith(_WEIGHT_TRANSFORMS)]:
         raise ValueError(f"these keys may change the result, and are not supported: {', '.join(unapplied)}")
     return AutoConfig.for_model(**config)

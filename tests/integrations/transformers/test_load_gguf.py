@@ -28,7 +28,7 @@ MODELS = {
     "llama with an old linear scale": {"keys": {"rope.scale_linear": 4.0}},
     "llama with a factor that is off": {"keys": LINEAR | {"rope.scaling.type": "none"}},
     "mixtral": {"keys": MIXTURE},
-    "qwen2": {"architecture": "qwen2", "keys": SQUARE | YARN, "biases": QKV},
+    "qwen2": {"architecture": "qwen2", "keys": SQUARE | YARN | {"use_parallel_residual": True}, "biases": QKV},
     "qwen3": {"architecture": "qwen3", "keys": {"rope.freq_base": 1e6}},
     "qwen3moe": {
         "architecture": "qwen3moe",
@@ -163,6 +163,16 @@ def test_it_saves_and_loads(name, kinds, path, tmp_path):
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved", attn_implementation="eager")
     model.set_attn_implementation("eager")
     assert torch.equal(logits(again), logits(model)) and nbytes(again) <= 1.05 * path.stat().st_size
+
+
+def test_an_adapter_trains(path):
+    peft = pytest.importorskip("peft")
+    pk.integrations.peft.register()
+    model, _ = hf.load_gguf(write(path))
+    model.set_attn_implementation("eager")
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    adapted(IDS, labels=IDS).loss.backward()
+    assert model.model.layers[0].self_attn.q_proj.lora_B["default"].weight.grad.norm() > 0
 
 
 ONES = numpy.ones(HEAD_SIZE // 2, numpy.float32)
