@@ -1,7 +1,7 @@
 """A tokeniser and a generation config from a GGUF file's metadata, which give llama.cpp's tokens.
 
-Transformers' own converters do not, in releases that we support: they swap the first and last token of a Llama, split
-text in one way for all its vocabularies, and take hours to find a large SentencePiece vocabulary's merges.
+The converters of Transformers 5.17 do not: they mix up a Llama's first and last token, split text in one way for all
+its vocabularies, and take quadratic time to find SentencePiece's merges.
 """
 
 from __future__ import annotations

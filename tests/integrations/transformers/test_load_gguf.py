@@ -3,10 +3,11 @@
 import numpy
 import pytest
 import torch
-from gguf_models import EXPERTS, HEAD_SIZE, INNER, WIDTH, WORDS, gguf, write
+from gguf_models import EXPERTS, HEAD_SIZE, HEADS, INNER, WIDTH, WORDS, gguf, write
 
 import portakern as pk
 from portakern.integrations import transformers as hf
+from portakern.nn import gguf_files
 
 transformers = pytest.importorskip("transformers")
 
@@ -36,9 +37,7 @@ MODELS = {
         "tied": False,
     },
     "gemma2": {"architecture": "gemma2", "keys": WINDOW | CAPS},
-    "gemma2 27B": {"architecture": "gemma2", "keys": {"block_count": 46}},
     "gemma3": {"architecture": "gemma3", "keys": WINDOW | LINEAR | {"block_count": 6, "rope.freq_base": 1e6}},
-    "gemma3 27B": {"architecture": "gemma3", "keys": WINDOW | {"block_count": 62}},
     "gemma3 with a pattern": {
         "architecture": "gemma3",
         "keys": WINDOW | {"attention.sliding_window_pattern": 2, "rope.freq_base_swa": 50.0},
@@ -58,9 +57,7 @@ LLAMA_CPP = {
     "qwen3": [-0.46851, -0.48258, 2.07316, 0.40372],
     "qwen3moe": [-0.3504, 0.51779, -0.35627, -1.82525],
     "gemma2": [0.99475, 1.41937, 1.49372, 1.02643],
-    "gemma2 27B": [-0.9653, -0.20717, -0.16553, -0.09757],
     "gemma3": [0.06764, 0.64114, 2.22027, 0.65438],
-    "gemma3 27B": [1.42552, 2.1336, -3.07061, 1.39362],
     "gemma3 with a pattern": [1.26547, 1.25993, 1.45933, 1.15698],
     "gemma3 with no window": [0.48341, 0.8181, 1.26273, 1.59136],
 }
@@ -95,6 +92,16 @@ def test_logits_are_llama_cpps(name, path):
     if "gemma" in name and name != "gemma2":  # each window and cap would be one more kernel to compile
         model.set_attn_implementation("eager")
     assert_as_llama_cpp(model, name)
+
+
+@pytest.mark.parametrize(("architecture", "layers"), [("gemma2", 46), ("gemma3", 62)])
+def test_gemma_27b_scales_its_queries_by_its_width(architecture, layers, path):
+    """llama.cpp knows that size by its number of layers."""
+    from portakern.integrations.transformers import gguf_config
+
+    file = gguf_files.contents(write(path, architecture, {"block_count": 6}))
+    file.metadata[f"{architecture}.block_count"] = layers
+    assert gguf_config.config_of(file).query_pre_attn_scalar == WIDTH // HEADS != HEAD_SIZE
 
 
 def test_each_tensor_keeps_its_type_and_a_tied_one_is_held_once(path):
