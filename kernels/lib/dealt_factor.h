@@ -28,8 +28,6 @@ template <class Weights, class T, int Lines, int Depth, int Ahead> struct DealtF
   static constexpr bool converts = true;
   static constexpr int parts = Depth / (WeightRun::size * Dealing::seats);  // each has one run for each seat
 
-  template <class F> static PK_DEVICE auto load(const Source&, int, int, int, F f) { return f(); }
-
   // For all of a block's threads, which need not have waited for earlier kernels.
   static PK_DEVICE void prefetch(const Source& weights, int first_line, int k) {
     PK_ROLLED for (int n = thread_index(); n < 4 * min(Lines, weights.lines() - first_line); n += block_size())

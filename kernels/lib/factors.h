@@ -6,7 +6,7 @@
 //   planes, block, converts   as for QuantizedFactor; whether it is decoded on its way, as DecodedFactor is
 //   has_depth_along_rows      whether the tile that is multiplied is [lines, depth]
 //   all_lines(), all_depth()  the Source's sizes
-//   load(source, line, k, steps, f)   calls f with a walk for each of its rings
+//   load(source, line, k, steps, f)   calls f with a walk for each of its rings, if it has any
 //   matrix<Side, Plane>(rings)        one step's part of it, from its rings' newest tiles
 #pragma once
 #include "lib/weights.h"
@@ -108,7 +108,6 @@ template <class Weights, class Buffers> struct DecodedFactor {
 
   static PK_DEVICE int all_lines(const Source& source) { return source.depth(); }
   static PK_DEVICE int all_depth(const Source& source) { return source.lines(); }
-  template <class F> static PK_DEVICE auto load(const Source&, int, int, int, F f) { return f(); }
 
   // A thread's share of one step, on its way.
   template <int Threads> class Decoder {

@@ -19,6 +19,18 @@ namespace detail {
 PK_DEVICE int group_of(const ProductJob&) { return 0; }
 PK_DEVICE int group_of(const GroupedJob& job) { return job.group; }
 
+// Both factors' values load first. A copy of a few scales between them would hold the second up.
+template <class A, class... MoreA, class B, class... MoreB>
+PK_DEVICE RingList<A, B, MoreA..., MoreB...> in_order(RingList<A, MoreA...>, RingList<B, MoreB...>);
+template <class A> PK_DEVICE A in_order(A, RingList<>);
+template <class B> PK_DEVICE B in_order(RingList<>, B);
+
+// One factor's rings among those: its first, and from Rest on its others.
+template <class Readers, int First, int Rest> struct OwnRings {
+  Readers all;
+  template <int N> PK_DEVICE decltype(auto) tile() const { return all.template tile<N == 0 ? First : Rest + N - 1>(); }
+};
+
 // The rings all move on together, so they share the first one's barriers.
 template <class TeamType, class Rings> struct PipelineOver;
 template <class TeamType, class First, class... Rest> struct PipelineOver<TeamType, RingList<First, Rest...>> {
@@ -40,7 +52,7 @@ template <class TeamType, class Left, class Right> class Product {
   static_assert(!(Left::converts && Right::converts), "only one factor may be decoded");
   static constexpr bool has_blocks = Left::block != 0 || Right::block != 0;
   static constexpr int held = (has_blocks ? 3 : Left::planes) * Left::lines * Right::lines / TeamType::threads;
-  using Rings = detail::Joined<typename Left::Rings, typename Right::Rings>;
+  using Rings = decltype(detail::in_order(typename Left::Rings{}, typename Right::Rings{}));
   using PipelineType = typename detail::PipelineOver<Holding<TeamType, held>, Rings>::type;
 
  public:
@@ -92,9 +104,15 @@ template <class TeamType, class Left, class Right> class Product {
                      Epilogue epilogue) {
     const auto walks = [&](const auto& job) {
       const int k = job.first_step * depth;
-      return Left::load(a, job.row, k, job.steps, [&](auto... left) {
-        return Right::load(b, job.col, k, job.steps, [&](auto... right) { return loads(left..., right...); });
-      });
+      if constexpr (Left::converts) return Right::load(b, job.col, k, job.steps, [](auto x) { return loads(x); });
+      else
+        return Left::load(a, job.row, k, job.steps, [&](auto left, auto... more_left) {
+          if constexpr (Right::converts) return loads(left);
+          else
+            return Right::load(b, job.col, k, job.steps, [&](auto right, auto... more_right) {
+              return loads(left, right, more_left..., more_right...);
+            });
+        });
     };
     uint32 conversions = 0;
     memory_.pipeline.run(jobs, describe, walks, [&](const auto& job, TeamType& team, auto... rings) {
@@ -112,11 +130,9 @@ template <class TeamType, class Left, class Right> class Product {
   }
 
  private:
-  template <class Readers> static PK_DEVICE auto left_of(Readers rings) {
-    return rings.template some<0, Left::Rings::count>();
-  }
+  template <class Readers> static PK_DEVICE detail::OwnRings<Readers, 0, 2> left_of(Readers rings) { return {rings}; }
   template <class Readers> static PK_DEVICE auto right_of(Readers rings) {
-    return rings.template some<Left::Rings::count, Right::Rings::count>();
+    return detail::OwnRings<Readers, 1, 1 + Left::Rings::count>{rings};
   }
 
   // Calls f(sums, left, right) for each plane.
@@ -187,7 +203,7 @@ template <class TeamType, class Left, class Right> class Product {
       decoder.store(newest(), k);
       if (step + 1 < job.steps) decoder.fetch(k + depth);
     };
-    const auto multiply = stage(sum, left_of(rings), [&] {
+    const auto multiply = stage(sum, rings, [&] {
       team.mma(sum, Left::template matrix<Side::left, 0>(left_of(rings)), newest());
     });
     software_pipeline(team, job.steps, no_stage, convert, multiply.after([&](bool) { team.sync(); }));

@@ -30,7 +30,6 @@ template <class Feed, int First, int Count> struct Readers {
   Feed& feed;
 
   template <int N = 0> PK_DEVICE decltype(auto) tile() const { return feed.template newest<First + N>(); }
-  template <int From, int Rings> PK_DEVICE Readers<Feed, First + From, Rings> some() const { return {feed}; }
   PK_DEVICE void acquire() const { acquire(CountTo<Count>{}); }
   PK_DEVICE void release() const { release(CountTo<Count>{}); }
 

@@ -28,13 +28,13 @@ class Tiles(NamedTuple):
     waves: int
     depth: int
     stages: int
-    ahead: int = 1024
     resident: int = 1
     splits: int = 1
 
     def config(self, dtype: torch.dtype, site: Site) -> dict[str, Any]:
         ring = tile(dtype, self.rows, self.depth).ring(self.stages)
-        team = {"lines": self.lines, "waves": self.waves, "ahead": self.ahead, "resident": self.resident}
+        ahead = 512 if self.rows <= 128 else 1024  # a longer burst of prefetches holds short steps up
+        team = {"lines": self.lines, "waves": self.waves, "ahead": ahead, "resident": self.resident}
         return {"right_ring": ring, **team, "shared_bytes": total_bytes([ring], self.waves, site.target)}
 
 
@@ -47,7 +47,8 @@ def _tiles(site: Site, dtype: torch.dtype, M: int, groups: int, weight: Stored) 
     stages = 3 if is_wide else 1 if target.prefetches_in_registers else 2
     # Groups make many short jobs, and a second block has work while one starts.
     resident = 2 if is_wide and groups > 1 and rows <= 48 else 1
-    shapes = Tiles(rows, 128, 8, _ROUND, stages, resident=resident), Tiles(min(rows, 32), 64, 4, _ROUND, 1)
+    depth = 2 * _ROUND if is_wide and rows <= 64 and resident == 1 else _ROUND
+    shapes = Tiles(rows, 128, 8, depth, stages, resident=resident), Tiles(min(rows, 32), 64, 4, _ROUND, 1)
     tiles = first_that_fits(shapes, lambda tiles: tiles.config(dtype, site)["shared_bytes"], target)
     jobs = max(groups * ceil_div(usual, tiles.rows) * ceil_div(weight.lines, tiles.lines), 1)
     splits = min(site.device.multiprocessors // jobs, weight.depth // _LEAST_DEPTH_OF_SPLIT)
