@@ -151,14 +151,11 @@ def test_cdna4_uses_its_own_instructions(kernel):
         assert count_of(loop, "global_load") == loop["global_load_lds_dwordx4"]
 
 
-SPILLS = pytest.mark.xfail(strict=True, reason="its slice of the head is too wide for RDNA 4's registers")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "direction", "head_size"),
     [("gfx942", "forward", 512), ("gfx1100", "forward", 512), ("gfx1201", "forward", 384), ("gfx1100", "backward", 256),
-     pytest.param("gfx1201", "forward", 512, marks=SPILLS), pytest.param("gfx1201", "backward", 256, marks=SPILLS)],
+     ("gfx1201", "forward", 512), ("gfx1201", "backward", 256)],
 )  # fmt: skip
 def test_wide_heads_need_no_scratch(name, direction, head_size):
     """Their blocks have only two waves, which share the loading of every ring's next tile."""

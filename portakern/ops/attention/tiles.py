@@ -123,7 +123,8 @@ def _forward_tilings(
 ) -> Iterator[tuple[ForwardTiles, str]]:
     """The best first, each with its reason."""
     is_float, is_plain = problem.dtype.itemsize == 4, not problem.has_costly_scores
-    widest = _USUAL_HEAD if target.bulky_operands or is_float else _WIDE_HEAD
+    is_crowded = _is_crowded(target, problem.head_size, _WIDE_HEAD + _USUAL_HEAD)
+    widest = _USUAL_HEAD if is_crowded or is_float else _WIDE_HEAD
     slices = max(ceil_div(problem.value_size, widest), 1)
     head = round_up(problem.head_size, _HEAD_GRAIN)
     value = max(round_up(ceil_div(problem.value_size, slices), _HEAD_GRAIN), _HEAD_GRAIN)
@@ -179,6 +180,11 @@ def _forward_tilings(
         yield tiles(queries=64, keys=16, waves=4, query_stages=0), "Queries are read where they lie, to leave room"
 
 
+def _is_crowded(target: Target, head_size: int, most: int) -> bool:
+    """Whether a slice must be narrow. With a wide head a block has few waves, which hold all its next tiles."""
+    return target.bulky_operands or (target.matrix == "wmma" and head_size > most)
+
+
 def _with_held_queries(
     target: Target, tiles: Callable[..., ForwardTiles], is_tall: bool
 ) -> Iterator[tuple[ForwardTiles, str]]:
@@ -195,7 +201,7 @@ def _backward_tilings(target: Target, problem: Problem) -> Iterator[tuple[Backwa
     """The best first, each with its reason."""
     is_float, is_plain = problem.dtype.itemsize == 4, not problem.has_costly_scores
     head = max(power_of_two_from(max(problem.head_size, problem.value_size)), _SMALL_HEAD)
-    width = min(head, _SMALL_HEAD if target.bulky_operands or is_float else _USUAL_HEAD)
+    width = min(head, _SMALL_HEAD if _is_crowded(target, head, _USUAL_HEAD) or is_float else _USUAL_HEAD)
     tiles = functools.partial(BackwardTiles, head, slice=width)
 
     if target.asynchronous_products and not is_float:
