@@ -13,6 +13,8 @@ KERNELS = {
     "forward": ("attention", "bf16 D=128"),
     "backward": ("attention", "backward bf16 D=128"),
     "int8": ("int8", "scaled bf16"),
+    "experts": ("int8", "experts"),
+    "Q4_K": ("int8", "Q4_K, M=64"),
 }
 KINDS = {"vector": "Vector", "lds": "LDS", "memory": "Memory", "waits": "Waits", "scalar": "Scalar"}
 

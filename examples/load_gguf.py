@@ -1,4 +1,4 @@
-"""Loads all the linear layers of a GGUF model as int8 layers.
+"""Loads all the linear layers of a GGUF model of any architecture, packed. docs/gguf.md loads whole models.
 
 python examples/load_gguf.py MODEL.gguf [--device cpu]
 
