@@ -17,6 +17,8 @@ from portakern.suite import attention_inputs
 from portakern.suite.accuracy import require_equal
 from portakern.suite.attention_gradients import deterministic
 from portakern.suite.int8_linear import on_the_grid
+from portakern.suite.packed import random_weight
+from portakern.weights import packing
 
 FP16, BF16, FP32 = FLOATS
 
@@ -187,9 +189,24 @@ def chunked_inverse(trial):
     trial.check(pk.chunked_inverse, a, factor=4, **options)
 
 
+def packed_linear(trial):
+    form, (rows, cols, depth) = trial.form, _product_sizes(trial)
+    dtype, kind, is_grouped = form.choice(FLOATS), form.choice(list(packing.TYPES)), form.random() < 0.5
+    depth = max(depth // packing.TYPES[kind].elements, 1) * packing.TYPES[kind].elements
+    experts, mode = [trial.size(5, 1)] * is_grouped, form.choice(("float", "row", "block"))
+    weight = random_weight(trial, kind, *experts, cols, depth)
+    (values, scales), _ = trial.arguments(weight.values, weight.scales)
+    x = trial.normal(*rows[-1 if is_grouped else 0 :], depth, dtype=dtype)
+    offsets = [trial.integers(count + 1, low=0, high=len(x), dtype=torch.int32).sort().values for count in experts]
+    bias = trial.maybe(0.5, bias=trial.normal(*experts, cols, dtype=dtype)).values()
+    function = pk.grouped_linear if is_grouped else pk.int8_linear
+    trial.check(function, x, pk.PackedWeight(values, scales, depth, kind), *offsets, *bias, activations=mode)
+
+
 OPS = [
     *(attention, attention, attention, scaled_dot_product_attention, merge_attention, rope),
     *(softmax, softmax, log_softmax, cross_entropy, int8_matmul, quantize, int8_linear, chunked_inverse),
+    *(packed_linear, packed_linear),
 ]
 
 

@@ -260,6 +260,7 @@ def test_the_matrix_tells_all_that_is_known_of_a_gpu_that_stepped_down(machine, 
 
 
 def multiplies(trial):
+    torch.set_num_threads(1)  # a forked child would wait for ever for its parent's OpenMP threads
     a = trial.integers(40, 96, dtype=torch.int8)
     require_equal(pk.int8_matmul(a, a), pk.reference.int8_matmul(a, a))
 

@@ -28,6 +28,7 @@ def forking(monkeypatch):
     serve, pipe = worker._serve, context.Pipe
 
     def closing(*args):
+        torch.set_num_threads(1)  # the parent's OpenMP threads are gone
         for ours, _ in ends:
             ours.close()
         serve(*args)
