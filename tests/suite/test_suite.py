@@ -1,5 +1,7 @@
 """The numerics suite, on every emulated target and on the GPU under each lowering."""
 
+import itertools
+
 import pytest
 from configs import EMULATED, FIRST_TARGETS, GPU_CONFIGS, slow_but_for
 
@@ -15,8 +17,16 @@ def require_pass(outcome):
     assert outcome.status == "passed", outcome.message
 
 
-@pytest.mark.parametrize("case", QUICK, ids=lambda case: case.id)
-@pytest.mark.parametrize("target", slow_but_for(FIRST_TARGETS, EMULATED))
+def emulations():
+    """Without the slow tests, the cases take the vendors in turn."""
+    for target in EMULATED:
+        for case, first in zip(QUICK, itertools.cycle(FIRST_TARGETS)):
+            yield pytest.param(
+                target, case, id=f"{target}-{case.id}", marks=() if target == first else pytest.mark.slow
+            )
+
+
+@pytest.mark.parametrize(("target", "case"), list(emulations()))
 def test_emulated(target, case):
     with pk.config(emulate=target):
         require_pass(suite.run(case, "cpu"))
