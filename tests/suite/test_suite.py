@@ -7,6 +7,7 @@ from configs import EMULATED, FIRST_TARGETS, GPU_CONFIGS, slow_but_for
 
 import portakern as pk
 from portakern import suite
+from portakern.runtime import targets
 
 QUICK = [case for case in suite.CASES if case.scale == suite.Scale.QUICK]
 
@@ -19,11 +20,14 @@ def require_pass(outcome):
 
 def emulations():
     """Without the slow tests, the cases take the vendors in turn."""
-    for target in EMULATED:
+    shapes = {}
+    for name in (*FIRST_TARGETS, *(name for name in EMULATED if name not in FIRST_TARGETS)):
+        target = targets.find(name)
+        # Softmax has no products and no copies, so it is the same code wherever these are the same.
+        is_new = shapes.setdefault((target.wave_size, target.cluster_limit, target.shared_limit), name) == name
         for case, first in zip(QUICK, itertools.cycle(FIRST_TARGETS)):
-            yield pytest.param(
-                target, case, id=f"{target}-{case.id}", marks=() if target == first else pytest.mark.slow
-            )
+            if is_new or case.op != "softmax":
+                yield pytest.param(name, case, id=f"{name}-{case.id}", marks=() if name == first else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("target", "case"), list(emulations()))
