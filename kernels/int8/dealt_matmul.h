@@ -60,7 +60,7 @@ template <class C> struct DealtMatmul {
       team.for_each_row(scale, [&](pk::Position at) { scale[at] *= args.factor; });
       typename C::Output* const out = args.out.at(job.split, job.col) + job.row;
       team.for_each(sums, [&](float sum, pk::Position at) {
-        const typename C::Output result = pk::fma(sum, scale[at], bias[at]);
+        const typename C::Output result(pk::fma(sum, scale[at], bias[at]));
         if (at.col < job.rows && at.row < N - job.row) out[pk::int64(at.col) * N + at.row] = result;
       });
     });
