@@ -10,7 +10,8 @@ namespace pk {
 constexpr int dealt_span = 2 * WeightRun::size;
 
 // Of each four elements, a lane takes the even ones first, since one mask parts those bytes from the odd ones.
-PK_DEVICE constexpr uint32 dealt_order(uint32 n) { return n / 4 * 4 + n % 2 * 2 + n / 2 % 2; }
+// The order 0, 2, 1, 3 is a table, as compilers turn its arithmetic into a reversal of two bits, which SPIR-V lacks.
+PK_DEVICE constexpr uint32 dealt_order(uint32 n) { return n / 4 * 4 + (0xd8u >> n % 4 * 2 & 3); }
 
 // It stays within the same 128 columns.
 PK_DEVICE uint32 dealt_col(uint32 k) {
