@@ -63,7 +63,7 @@ def packed(data: numpy.ndarray, kind: str, device: Any = None, slab_elements: in
     """From a file's bytes [..., N, bytes]. It goes a slab at a time, so it takes little more than the result."""
     block, rows = packing.TYPES[kind], data.reshape(math.prod(data.shape[:-1]), data.shape[-1])
     blocks = rows.shape[1] // block.bytes
-    widths = blocks * block.elements * block.bits // 8, blocks * len(block.header)
+    widths = block.widths(blocks * block.elements)
     values, scales = (torch.empty(*data.shape[:-1], width, dtype=torch.uint8, device=device) for width in widths)
     weight = PackedWeight(values, scales, blocks * block.elements, kind)
     check_weight(weight)

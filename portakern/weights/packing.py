@@ -34,6 +34,10 @@ class BlockType(NamedTuple):
     def bytes(self) -> int:
         return len(self.header) + self.elements * self.bits // 8
 
+    def widths(self, depth: int) -> tuple[int, int]:
+        """The bytes in a row of a PackedWeight's values, and of its scales."""
+        return depth * self.bits // 8, depth // self.elements * len(self.header)
+
 
 TYPES = {
     "Q4_0": BlockType(2, 32, range(2), (Field(2, 4, 16),), {0: 8}),

@@ -33,8 +33,7 @@ def _layer(
 
 def _packed(kind: str, M: int, experts: tuple[int, ...] = (), N: int = 14336, K: int = 4096) -> Calls:
     def call(plan: Plan) -> None:
-        block = packing.TYPES[kind]
-        widths = K * block.bits // 8, K // block.elements * len(block.header)
+        widths = packing.TYPES[kind].widths(K)
         values, scales = (plan.empty((*experts, N, width), torch.uint8) for width in widths)
         offsets = plan.empty((experts[0] + 1,), torch.int32) if experts else None
         weight = PackedWeight(values, scales, K, kind)

@@ -27,7 +27,7 @@ def check_weight(weight: Int8Weight | PackedWeight, dimensions: Sequence[str] | 
         kind, depth, dtypes = packing.TYPES[weight.kind], weight.in_features, (torch.uint8, torch.uint8)
         if depth < 1 or depth % kind.elements:
             raise ValueError(f"a {weight.kind} weight's K must be a positive multiple of {kind.elements}, got {depth}")
-        widths = depth * kind.bits // 8, depth // kind.elements * len(kind.header)
+        widths = kind.widths(depth)
     else:
         check_block("weight.block", weight.block, optional=True)
         depth, dtypes = quantizing.padded_depth(weight.in_features, weight.rotated), (torch.int8, torch.float32)
