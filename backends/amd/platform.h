@@ -107,8 +107,11 @@ namespace detail {
 PK_DEVICE uint32 shuffle(uint32 value, int from_lane) { return __builtin_amdgcn_ds_bpermute(4 * from_lane, value); }
 PK_DEVICE uint32 shuffle_xor(uint32 value, int mask) {
 #if PK_WAVE_SIZE == 32 && PK_GENERATION >= 2
-  if (__builtin_constant_p(mask) && mask == 16)  // with no trip through LDS
-    return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, false);
+  if (__builtin_constant_p(mask) && mask == 16) {  // with no trip through LDS
+    value = __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, false);
+    PK_HIDE(value);  // or LLVM before 21 moves it into a branch that only some lanes take (llvm-project #142962)
+    return value;
+  }
 #endif
   return shuffle(value, lane_index() ^ mask);
 }

@@ -45,6 +45,14 @@ PK_KERNEL(hungry, Args, pk::NoShared, 1024, 1) {
 }
 """
 
+ONE_LANE_WRITES = """
+struct Args { float* x; };
+PK_KERNEL(total, Args, pk::NoShared, 64, 1) {
+  const float sum = pk::wave_reduce(args.x[pk::thread_index()], pk::Add{});
+  if (pk::lane_index() == 0) args.x[pk::wave_index()] = sum;
+}
+"""
+
 
 def fragment_matmul(dtype=torch.float16):
     return pk.Kernel(sources.self_test_source("fragment_matmul"), "fragment_matmul", {"ELEMENT": dtype})
@@ -107,6 +115,15 @@ def test_a_kernel_that_starts_early_waits_before_it_loads(name):
     assert manifest.read(image).starts_early
     assert order[0] == "ACQBULK"
     assert not manifest.read(fragment_matmul().build(target).image).starts_early
+
+
+@pytest.mark.parametrize("name", ["gfx1030", "gfx1100", "gfx1201"])
+def test_every_lane_takes_part_in_a_sum_that_one_lane_uses(name):
+    target = require_inspection(name)
+    order = amd.instructions(pk.Kernel(ONE_LANE_WRITES, "total").build(target).image)
+    order = [word for word in order if word.startswith(("v_permlanex16", "v_cmpx", "s_and_saveexec"))]
+    assert len(order) == 2
+    assert order[0].startswith("v_permlanex16")
 
 
 def test_turing_has_bfloat16_fragments_without_the_instruction():

@@ -6,6 +6,7 @@ to launch code; each reply is a status and what goes with it.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import re
@@ -142,6 +143,8 @@ def main() -> None:
     sys.path[0] = sys.argv[1]
     try:
         from test.mockgpu.amd import emu
+
+        emu._MXCSRContext = contextlib.nullcontext  # it would flush subnormal numbers, which HIP's kernels keep
 
         # It compiles each instruction as it meets it, so a broken compiler would look like a missing instruction.
         end = Memory(struct.pack("<I", 0xBFB00000))  # s_endpgm
