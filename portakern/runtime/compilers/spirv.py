@@ -25,6 +25,8 @@ _MANIFEST = re.compile(r"^@pk_manifest = .*$", re.M)
 # What keeps the helpers alive, and hints to LLVM's optimiser that no driver needs.
 _HINTS = re.compile(r"^(@llvm\.(compiler\.)?used = |.* call .*@llvm\.(lifetime|experimental\.noalias|assume)).*$", re.M)
 _TOO_LARGE = re.compile(r"error: .*: (\w+) needs more shared memory than there is")  # PK_KERNEL's assertion
+_COPY = re.compile(r"call void @llvm\.mem(?:cpy|move)\..*")
+_ALIGNMENT = re.compile(r"\balign (\d+)")
 _LENGTH = struct.Struct("<I")
 
 
@@ -63,6 +65,7 @@ class Spirv(Compiler):
         else:
             module = pauses.lower(module, self._run_passes)
             module = self._run_passes("internalize,globaldce", _HINTS.sub("", module))
+        module = _COPY.sub(_with_one_alignment, module)
         version = "1.3" if self._sub_groups else "1.2"  # shuffles came with 1.3
         code = self._run([self._clang, f"--target=spirv64v{version}", "-O0", "-w", "-c", "-x", "ir"], module)
         return Binary(_LENGTH.pack(len(code)) + code + manifest, "")
@@ -90,6 +93,12 @@ def _with_constant_formats(module: str) -> str:
     """HIP puts printf's formats in global memory, whatever they ask for, and SPIR-V has no cast from there."""
     module = re.sub(r"addrspacecast \(ptr addrspace\(1\) (@\S*pk_format\S*) to ptr addrspace\(2\)\)", r"\1", module)
     return re.sub(r"^(@\S*pk_format\S* = .*?)addrspace\(1\)", r"\1addrspace(2)", module, flags=re.M)
+
+
+def _with_one_alignment(copy: re.Match[str]) -> str:
+    """Before 1.4 a copy in SPIR-V has one alignment for both ends, and LLVM writes the destination's."""
+    given = [int(number) for number in _ALIGNMENT.findall(copy[0])]
+    return _ALIGNMENT.sub(f"align {min(given) if len(given) == 2 else 1}", copy[0])
 
 
 def _manifest(module: str) -> bytes:

@@ -29,6 +29,7 @@ CASES = [
     "int8/exact[M=257,N=300,K=144]",
     "int8/scaled[dtype=bfloat16]",
     "int8/views",
+    "int8/near_the_top_of_fp16[rotate=True]",  # copies between differently aligned places
     "inverse/contiguous[C=7]",
     "inverse/bsnd[C=32,T=33,dtype=float16]",
     "inverse/views",
