@@ -137,6 +137,13 @@ def _launch(emu: Any, request: dict[str, Any]) -> bytes:
     return tensors.read()
 
 
+def _keep_subnormals(emu: Any) -> None:
+    """As HIP's kernels ask the GPU to. The simulator would flush fp32's, and do fp16 in software that lacks them."""
+    emu._MXCSRContext = contextlib.nullcontext
+    renderer = emu.Device["CPU"].renderer
+    renderer.supported_dtypes = (renderer.supported_dtypes() | {emu.dtypes.half}).copy
+
+
 def main() -> None:
     requests, replies = Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False)
     os.dup2(2, 1)  # whatever the simulator prints must not get among the replies
@@ -144,8 +151,7 @@ def main() -> None:
     try:
         from test.mockgpu.amd import emu
 
-        emu._MXCSRContext = contextlib.nullcontext  # it would flush subnormal numbers, which HIP's kernels keep
-
+        _keep_subnormals(emu)
         # It compiles each instruction as it meets it, so a broken compiler would look like a missing instruction.
         end = Memory(struct.pack("<I", 0xBFB00000))  # s_endpgm
         emu.run_asm(end.address, 4, 1, 1, 1, 1, 1, 1, 0, arch="rdna3", user_data=[0])
