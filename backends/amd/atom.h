@@ -154,6 +154,14 @@ struct Atom : detail::KnownLayoutAtom<detail::AmdLayout> {
     }
   }
 
+#if PK_WAVE_SIZE == 64 && PK_GENERATION == 3
+  // Both factors are lines of 16 floats, held as sums are. Only CDNA 3 has the instruction.
+  static constexpr bool multiplies_tf32 = true;
+  static PK_DEVICE void mma_tf32(float (&sum)[elements], const uint32* a, const uint32* b) {
+    isa::product_tf32(sum, b, a), isa::product_tf32(sum, b + 2, a + 2);
+  }
+#endif
+
  private:
   // Half of a bfloat16's last place further from zero, so that cutting it short rounds. Infinity and NaN stay.
   static PK_DEVICE uint32 nudged(float x) {

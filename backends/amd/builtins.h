@@ -55,6 +55,10 @@ template <int N> using Ints = Native<int, N>;
 #if defined(PK_MATRIX_MFMA)
 PK_PRODUCT(product_f16, float, 4, Halves<4>, __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, 0, 0, 0))
 PK_PRODUCT(product_bf16, float, 4, Shorts<4>, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, 0, 0, 0))
+#if PK_GENERATION == 3
+template <int N> using Floats = Native<float, N>;
+PK_PRODUCT(product_tf32, float, 4, Floats<2>, __builtin_amdgcn_mfma_f32_16x16x8_xf32(a, b, c, 0, 0, 0))
+#endif
 #if PK_GENERATION >= 3
 PK_PRODUCT(product_i8, int, 4, long, __builtin_amdgcn_mfma_i32_16x16x32_i8(a, b, c, 0, 0, 0))
 #else

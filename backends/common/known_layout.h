@@ -20,6 +20,7 @@ template <class Layout> struct KnownLayoutAtom : Layout {
 
   static constexpr bool writes_directly = false;    // whether sums go to global memory without the team's scratch
   static constexpr bool multiplies_deeply = false;  // whether mma() is quicker on two operands joined along K
+  static constexpr bool multiplies_tf32 = false;    // if so, there is an mma_tf32()
   template <class T> static constexpr int most_weave = 1;  // if more, there is a load_woven()
   static constexpr int words_ahead = 0;  // of right operands that are read before their products
   static PK_DEVICE void keep_order() {}

@@ -7,6 +7,7 @@ class WaveMultiplier {
   // A float is exactly the sum of three bfloat16s, so every matrix unit can give fp32-grade products.
   template <Side S> struct Planes {
     Atom::Operand<bfloat16, S> plane[3];
+    uint32 tf32[Atom::elements];  // in their place
   };
   template <class T> static constexpr bool splits = is_same<T, float> && !Atom::multiplies_float;
 
@@ -14,7 +15,7 @@ class WaveMultiplier {
   static constexpr bool asynchronous = false;
 
   Atom atom;
-  int float_terms = 3;  // two keep 16 bits, where TF32 keeps 11
+  int float_terms = 3;  // two keep 16 bits, where TF32 keeps 11; so that stands in for them, if the atom has it
 
   PK_DEVICE WaveMultiplier(const Atom& atom, int /*wave*/) : atom(atom) {}
 
@@ -36,6 +37,8 @@ class WaveMultiplier {
     static_assert(!is_same<T, int8>, "int8 factors come from shared tiles");
     if constexpr (splits<T>) {
       Planes<S> planes;
+      // The matrix unit cuts a float short. This adds half of TF32's last place on average, and keeps a NaN.
+      PK_UNROLL for (int e = 0; e < Atom::elements; ++e) planes.tf32[e] = bit_cast<uint32>(block[e] * 1.00035f);
       float rest[Atom::elements];
       PK_UNROLL for (int e = 0; e < Atom::elements; ++e) rest[e] = block[e];
       PK_UNROLL for (int p = 0; p < 3; ++p) {
@@ -54,6 +57,20 @@ class WaveMultiplier {
 
   template <bool Add, int Begin, int End, class Acc, class A, class B>
   PK_DEVICE void start(Acc& sum, const A& a, const B& b, Placement place) const {
+    if constexpr (splits<typename B::Element> && !Add && End - Begin > 256) {  // in one run, roundings would add up
+      constexpr int middle = Begin + (End - Begin) / 32 * 16;
+      Acc rest;
+      start<false, Begin, middle>(sum, a, b, place), start<false, middle, End>(rest, a, b, place);
+      PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
+        PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
+          PK_UNROLL for (int e = 0; e < Atom::elements; ++e) sum.x[i][j][e] += rest.x[i][j][e];
+    } else {
+      in_one_run<Add, Begin, End>(sum, a, b, place);
+    }
+  }
+
+  template <bool Add, int Begin, int End, class Acc, class A, class B>
+  PK_DEVICE void in_one_run(Acc& sum, const A& a, const B& b, Placement place) const {
     using T = typename B::Element;
     constexpr bool is_deep = !splits<T> && (Begin | End) % Atom::wide_depth<T> == 0;
     constexpr bool is_wide = is_deep && has_vectors_along_k<A, false>() && has_vectors_along_k<B, true>();
@@ -178,6 +195,8 @@ class WaveMultiplier {
   template <class Total, class A, class B>
   PK_DEVICE void mma(Total (&sum)[Atom::elements], const A& a, const B& b) const {
     if constexpr (is_same<A, Planes<Side::left>>) {
+      if constexpr (Atom::multiplies_tf32)
+        if (float_terms < 3) return atom_for<A>().mma_tf32(sum, a.tf32, b.tf32);
       // Matrix units may truncate their sums: go from the smallest terms up, and add to the total outside.
       float product[Atom::elements] = {};
       PK_UNROLL for (int order = 2; order >= 0; --order)

@@ -10,7 +10,8 @@ namespace pk::isa {
 // A lane holds part of row lane % 16 of A, and part of that column of B and of D.
 template <Input Type, bool Deep = false> struct AmdLanes {
   static constexpr bool cdna = wave_size == 64, rdna3 = !cdna && PK_GENERATION == 3;
-  static constexpr int depth = (Type == Input::s8 && cdna && PK_GENERATION >= 3 ? 32 : 16) * (Deep ? 2 : 1);
+  static constexpr int depth =
+      Type == Input::tf32 ? 8 : (Type == Input::s8 && cdna && PK_GENERATION >= 3 ? 32 : 16) * (Deep ? 2 : 1);
   static constexpr int operands = rdna3 ? depth : depth * 16 / wave_size, sums = 256 / wave_size;
 
   static constexpr int k(int lane, int e) {
@@ -60,6 +61,10 @@ template <Input Type, bool Deep = false> void amd_product(host::Total<Type>* d, 
 inline void product_f16(float* d, const uint32* a, const uint32* b) { amd_product<Input::f16>(d, a, b); }
 inline void product_bf16(float* d, const uint32* a, const uint32* b) { amd_product<Input::bf16>(d, a, b); }
 inline void product_i8(int* d, const uint32* a, const uint32* b) { amd_product<Input::s8>(d, a, b); }
+
+#if PK_WAVE_SIZE == 64 && PK_GENERATION == 3
+inline void product_tf32(float* d, const uint32* a, const uint32* b) { amd_product<Input::tf32>(d, a, b); }
+#endif
 
 #if PK_WAVE_SIZE == 64 && PK_GENERATION >= 4
 inline void deep_product_f16(float* d, const uint32* a, const uint32* b) { amd_product<Input::f16, true>(d, a, b); }

@@ -3,18 +3,19 @@
 
 namespace pk::isa {
 
-enum class Input { f16, bf16, s8 };
+enum class Input { f16, bf16, s8, tf32 };
 
 }
 
 namespace pk::host {
 
 template <isa::Input Type> using Total = Select<Type == isa::Input::s8, int, float>;
-template <isa::Input Type> constexpr int bytes_of = Type == isa::Input::s8 ? 1 : 2;
+template <isa::Input Type> constexpr int bytes_of = Type == isa::Input::s8 ? 1 : Type == isa::Input::tf32 ? 4 : 2;
 
 // Element `e` of a lane's registers, or of memory.
 template <isa::Input Type> Total<Type> element(const void* packed, int e = 0) {
   if constexpr (Type == isa::Input::s8) return static_cast<const int8*>(packed)[e];
+  else if constexpr (Type == isa::Input::tf32) return bit_cast<float>(static_cast<const uint32*>(packed)[e] & ~0x1fffu);
   else if constexpr (Type == isa::Input::f16) return detail::half_to_float(static_cast<const uint16*>(packed)[e]);
   else return bit_cast<float>(uint32(static_cast<const uint16*>(packed)[e]) << 16);
 }

@@ -71,6 +71,15 @@ struct Atom : detail::KnownLayoutAtom<detail::MmaLayout> {
     isa::mma<detail::input_type<T>>(sum, a.word, b.word);
     isa::mma<detail::input_type<T>>(sum + 4, a.word, b.word + 2);
   }
+
+  // Both factors are lines of 16 floats, held as sums are. The order of K is free, so no word changes its lane.
+  static constexpr bool multiplies_tf32 = true;
+  static PK_DEVICE void mma_tf32(float (&sum)[elements], const uint32* a, const uint32* b) {
+    PK_UNROLL for (int k = 0; k < elements; k += 4) {
+      const uint32 left[] = {a[k], a[k + 2], a[k + 1], a[k + 3]};
+      isa::mma<isa::Input::tf32>(sum, left, b + k), isa::mma<isa::Input::tf32>(sum + 4, left, b + k + 2);
+    }
+  }
 };
 
 }  // namespace pk

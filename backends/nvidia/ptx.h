@@ -8,7 +8,7 @@ namespace pk::isa {
 PK_DEVICE void launch_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 PK_DEVICE void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-enum class Input { f16, bf16, s8 };
+enum class Input { f16, bf16, s8, tf32 };
 
 PK_DEVICE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
 
@@ -42,6 +42,7 @@ template <Input Type, class Total> PK_DEVICE void mma(Total* d, const uint32* a,
       : c(d[0]), c(d[1]), c(d[2]), c(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (Type == Input::f16) PK_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
   else if constexpr (Type == Input::bf16) PK_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else if constexpr (Type == Input::tf32) PK_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
   else PK_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 #undef PK_MMA
 }

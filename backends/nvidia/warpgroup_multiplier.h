@@ -77,6 +77,7 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
                   "a wave's columns must be whole panels of the right factor, or lie within one");
 
     if constexpr (Add) pin(sum);
+    else sum = {};  // costs nothing, and tells the assembler that the registers were free until now
     isa::wgmma_fence();
     repeat<(End - Begin) / depth>([&](auto step) {
       constexpr int k = Begin + decltype(step)::value * depth, add = Add || k > Begin;
