@@ -5,6 +5,7 @@ from portakern.nn.conversion import quantize_model
 from portakern.nn.gguf_files import read_gguf
 from portakern.nn.gguf_weights import from_gguf
 from portakern.ops.attention import attention, scaled_dot_product_attention
+from portakern.ops.attention.cache_append import append_to_cache
 from portakern.ops.attention.merge import merge_attention
 from portakern.ops.attention.rope import rope
 from portakern.ops.int8 import Int8Weight, PackedWeight, grouped_linear, int8_linear, int8_matmul, quantize
@@ -23,6 +24,7 @@ __all__ = [
     "Kernel",
     "PackedWeight",
     "ToolchainError",
+    "append_to_cache",
     "attention",
     "chunked_inverse",
     "config",

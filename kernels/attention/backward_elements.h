@@ -7,7 +7,7 @@
 namespace attention {
 
 template <class C> struct BackwardElements {
-  using Team = pk::Team<C::waves>;
+  using Team = pk::Team<C::waves / C::wave_cols, C::wave_cols>;
   using Job = BackwardJob<C>;
   using Scores = pk::TileOf<Team, float, Job::keys, Job::queries>;
   using Statistics = typename C::StatisticsRing::Tile;
@@ -20,15 +20,25 @@ template <class C> struct BackwardElements {
 
   PK_DEVICE Pair pair(pk::Position at) const { return {step.head, step.first_query + at.col, step.first_key + at.row}; }
 
-  // Turns products into weights. A dropped weight is marked by its sign.
-  PK_DEVICE void weigh(Scores& scores, const Statistics& statistics) {
+  template <class Tile> static PK_DEVICE float entry_of(const Tile& mask, pk::Position at) {
+    const pk::uint32 query = at.col;
+    return float(mask.at(query % 8, at.row)[query / 8 * 8 * Tile::panel_cols]);
+  }
+
+  // Turns products into weights. A dropped weight is marked by its sign. `mask` is its ring's reader, if any.
+  template <class... Mask> PK_DEVICE void weigh(Scores& scores, const Statistics& statistics, Mask... mask) {
     const Sequence<C>& sequence = job.sequence;
     if (C::scale_first)
       team.for_each(scores, slope_of_cap, [&](float& s, float& slope, pk::Position at) {
         s = args.scoring.rescored(s, sequence, pair(at), slope);
       });
+    (mask.acquire(), ...);
     if (step.reads_mask)
-      team.for_each(scores, [&](float& s, pk::Position at) { s = args.scoring.masked(s, sequence, pair(at)); });
+      team.for_each(scores, [&](float& s, pk::Position at) {
+        if constexpr (C::stages_mask) s = with_entry(s, entry_of(mask.tile()..., at));
+        else s = args.scoring.masked(s, sequence, pair(at));
+      });
+    (mask.release(), ...);
     if (!args.sequences.all_see(sequence, step.first_query, step.first_query + Job::queries - 1,
                                 {step.first_key, step.first_key + Job::keys}))
       team.for_each(scores, [&](float& s, pk::Position at) {

@@ -5,7 +5,9 @@
 // for_queries alone, whose jobs keep a tile of queries and pass the keys.
 //
 // Config: for_keys, for_queries; group, the query heads to a key head; parts, the jobs that share a group, each
-// with a head of its own in the keys' gradients; slice, the gradients' columns in one job.
+// with a head of its own in the keys' gradients; slice and value_slice, the columns of dK and of dV in one job;
+// wave_cols, the columns of waves that share those; piece, those of dQ that are summed at once;
+// stages_mask, if the mask comes through a ring.
 #pragma once
 #include "attention/statistics.h"
 
@@ -13,9 +15,12 @@ namespace attention {
 
 template <class C> struct BackwardArgs {
   PK_FIELDS(
-    pk::Source<typename C::KeyRing::Tile, 4> k, v;                 // [B, Hkv, Tk, D]
-    pk::Source<typename C::QueryRing::Tile, 4> q, out_gradient;    // [B, H, Tq, D]
-    pk::Source<typename C::StatisticsRing::Tile, 4> statistics;    // [B, H, slots x rows, queries]
+    pk::Source<typename C::KeyRing::Tile, 4> k;  // [B, Hkv, Tk, D]
+    pk::Source<typename C::ValueRing::Tile, 4> v;
+    pk::Source<typename C::QueryRing::Tile, 4> q;  // [B, H, Tq, D]
+    pk::Source<typename C::GradientRing::Tile, 4> out_gradient;
+    pk::Source<typename C::StatisticsRing::Tile, 4> statistics;  // [B, H, slots x rows, queries]
+    pk::Source<typename C::MaskRing::Tile, 4> staged_mask;
     pk::Tensor<typename C::Element, 4> k_gradient, v_gradient;
     pk::Tensor<float, 4> query_sums;      // [B, H, slots, floats]
     pk::Tensor<float, 4> mask_gradient;   // [B, H, Tq, Tk], perhaps broadcast
@@ -67,6 +72,14 @@ template <class C> struct BackwardJob {
     return job;
   }
 
+  // With whatever all jobs share taken from the arguments, which need no registers.
+  PK_DEVICE BackwardJob lightened(const Args& args) const {
+    BackwardJob job = *this;
+    if (!C::packed && !C::key_counts) job.sequence = args.sequences.query_slot(sequence.number, 0, 1).sequence;
+    if (!C::packed) job.key_capacity = args.sequences.keys;
+    return job.slice = slices > 1 ? slice : 0, job;
+  }
+
   PK_DEVICE int steps() const { return tiles.count * heads_in_job; }
 
   // From the last queries back, so that causal jobs that start together read the same tiles together.
@@ -82,22 +95,28 @@ template <class C> struct BackwardJob {
     const auto key = [s](Step at) { return pk::corner(s.batch(), at.head / C::group, s.key_row(at.first_key), 0); };
     const auto query = [s](Step at) { return pk::corner(s.batch(), at.head, s.query_row(at.first_query), 0); };
     const auto statistics = [s](Step at) { return pk::corner(s.batch(), at.head, at.slot * statistic_rows<C>, 0); };
-    return pk::loads(walk<!C::for_keys>(args, args.q, s.query_row(s.queries), query),
-                     walk<!C::for_keys>(args, args.out_gradient, s.query_row(s.queries), query),
-                     walk<!C::for_keys>(args, args.statistics, args.statistics.size(2), statistics),
-                     walk<C::for_keys>(args, args.k, s.key_row(s.keys), key),
-                     walk<C::for_keys>(args, args.v, s.key_row(s.keys), key));
+    const auto entries = [s](Step at) { return pk::corner(s.number, at.head, at.first_query, at.first_key); };
+    const auto all_and = [&](auto... mask) {
+      return pk::loads(walk<!C::for_keys>(args, args.q, s.query_row(s.queries), query),
+                       walk<!C::for_keys>(args, args.out_gradient, s.query_row(s.queries), query),
+                       walk<!C::for_keys>(args, args.statistics, args.statistics.size(2), statistics),
+                       walk<C::for_keys>(args, args.k, s.key_row(s.keys), key),
+                       walk<C::for_keys>(args, args.v, s.key_row(s.keys), key), mask...);
+    };
+    if constexpr (C::stages_mask) return all_and(walk<false>(args, args.staged_mask, s.queries, entries));
+    else return all_and();
   }
 
-  PK_DEVICE float* query_sum(const Args& args, Step at) const {
-    return args.query_sums.at(sequence.batch(), at.head, at.slot) + (slices > 1 ? slice * queries * C::slice : 0);
+  PK_DEVICE float* query_sum(const Args& args, Step at, int piece) const {
+    const int first_col = (slices > 1 ? slice * C::slice : 0) + piece * C::piece;
+    return args.query_sums.at(sequence.batch(), at.head, at.slot) + first_col * queries;
   }
 
   // Keys that are not in use get zeros.
-  template <class T> PK_DEVICE pk::View<T> rows_of(const pk::Tensor<T, 4>& gradient) const {
+  template <class T> PK_DEVICE pk::View<T> rows_of(const pk::Tensor<T, 4>& gradient, int width) const {
     pk::View<T> view = gradient.matrix(sequence.batch(), head).from(sequence.key_row(0), 0);
     view.rows = key_capacity;
-    return view.from(kept_tile * keys, slices > 1 ? slice * C::slice : 0);
+    return view.from(kept_tile * keys, slices > 1 ? slice * width : 0);
   }
 
  private:

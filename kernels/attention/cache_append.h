@@ -1,7 +1,8 @@
 // Writes new keys and values into a cache, and rotates the keys on the way. A block takes one token.
 //
-// Config: Element, Angle; Length and Page, the index tensors' types; interleaved.
+// Config: Element, Angle; interleaved; and that of cache_place.h.
 #pragma once
+#include "attention/cache_place.h"
 #include "attention/rotary.h"
 
 namespace attention {
@@ -9,8 +10,6 @@ namespace attention {
 template <class C> struct CacheAppend {
   using Element = typename C::Element;
   using Angle = typename C::Angle;
-  using Length = typename C::Length;
-  using Page = typename C::Page;
   using Shared = pk::NoShared;
   static constexpr int threads = 256, resident = 1;
   using Runs = RotaryRuns<1, C::interleaved>;
@@ -19,30 +18,18 @@ template <class C> struct CacheAppend {
     PK_FIELDS(
       pk::Tensor<Element, 4> k_cache, v_cache;  // [pages, page size, Hkv, D]; a dense one has a page to a sequence
       pk::Tensor<const Element, 4> k, v;        // [B, T, Hkv, D]
-      pk::Tensor<const Length, 1> lengths;      // [B]: where each sequence's first new token goes
-      pk::Tensor<const Page, 2> pages;          // [B, most pages]; without it, sequence b has page b alone
       pk::Tensor<const Angle, 2> cos, sin;      // [P, R / 2]; optional
-      pk::Tensor<Length, 1> ends;               // [B], optional: the new lengths, or past the capacity if one is
+      CacheIndex<C> index;
     )
     static constexpr bool pk_starts_early = true;
   };
 
   static PK_DEVICE void run(const Args& args, Shared&) {
     pk::await_earlier_kernels();
-    const pk::uint32 tokens = args.k.size[1], heads = args.k.size[2], blocks = pk::max(tokens, 1u);
-    const int batch = pk::block_index() / blocks, token = pk::block_index() % blocks;
+    const auto [batch, token, position, page, row, exists] = args.index.place(args.k_cache, args.k.size[1]);
+    if (!exists) return;
 
-    // No index was checked, so a token that has no place in the cache is not written.
-    const bool is_paged = args.pages.size[0] != 0;
-    const pk::int64 page_size = args.k_cache.size[1], capacity = page_size * (is_paged ? args.pages.size[1] : 1);
-    const pk::int64 length = *args.lengths.at(batch);
-    if (token == 0 && pk::thread_index() == 0 && args.ends.size[0] != 0)
-      *args.ends.at(batch) = length >= 0 && length <= capacity - tokens ? length + tokens : capacity + 1;
-    if (tokens == 0 || length < -token || length >= capacity - token) return;
-    const pk::int64 position = length + token, row = position % page_size;
-    const pk::int64 page = is_paged ? pk::int64(*args.pages.at(batch, position / page_size)) : batch;
-    if (page < 0 || page >= args.k_cache.size[0]) return;
-
+    const pk::uint32 heads = args.k.size[2];
     const pk::uint32 key_size = args.k.size[3], value_size = args.v.size[3], per_head = (key_size + 1) / 2;
     for (pk::uint32 item = pk::thread_index(); item < heads * per_head; item += threads) {
       const pk::uint32 head = item / per_head, pair = item % per_head;

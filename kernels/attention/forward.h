@@ -2,50 +2,95 @@
 //   S = Q K^T,   P = exp(S - row_max),   O = scores_scale O + P V,
 // where scores_scale makes up for the rise of row_max. Then O is divided by P's row sums.
 //
-// Config: Element, tf32; QueryRing, KeyRing, ValueRing; resident; and that of the headers beside this file.
+// Config: Element, tf32; QueryRing, KeyRing, ValueRing, MaskRing; KeyBuffer and ValueBuffer, for an 8-bit cache;
+// resident; and that of the headers beside this file.
 #pragma once
 #include "attention/forward_elements.h"
+#include "attention/key_readers.h"
 
 namespace attention {
 
 template <class C> struct Forward {
   using Element = typename C::Element;
   using Team = pk::Team<C::waves>;
+  using Block = pk::Select<C::latent, SideBySide<C::waves, C::slices>, Team>;
   using Args = ForwardArgs<C>;
   using Job = ForwardJob<C>;
-  using Shared = pk::Pipeline<Team, typename C::KeyRing, typename C::ValueRing, typename C::QueryRing>;
-  static constexpr int threads = Shared::threads, resident = C::resident;
+  using KeyBuffer = typename C::KeyBuffer;
+  using ValueBuffer = typename C::ValueBuffer;
+  template <class... Rings> using KeysAnd = pk::Pipeline<Block, typename C::KeyRing, Rings...>;
+  template <class... Rings> using AllAnd = KeysAnd<typename C::ValueRing, typename C::QueryRing, Rings...>;
+  using Pipeline = pk::Select<C::latent, KeysAnd<typename C::QueryRing>,
+                              pk::Select<C::stages_mask, AllAnd<typename C::MaskRing>, AllAnd<>>>;
+  static constexpr int threads = Pipeline::threads, resident = C::resident;
+  static constexpr bool widens = sizeof(typename Args::KeyTile::Element) == 1;
 
-  static PK_DEVICE void run(const Args& args, Shared& pipeline) {
+  struct Rings { Pipeline pipeline; };
+  struct WithKeyBuffer : Rings { KeyBuffer keys; };
+  struct WithBuffers : WithKeyBuffer { ValueBuffer values; };
+  using Shared = pk::Select<!widens, Rings, pk::Select<C::latent, WithKeyBuffer, WithBuffers>>;
+
+  template <class K, class V, class Q, class... Mask>
+  static PK_DEVICE void attend(const Args& args, const Job& job, Block& block, Team& team, K k, V v, Q q, Mask... mask) {
+    team.allow_tf32(C::tf32);
+    const ForwardElements<C> elements{team, args, job};
+    auto softmax = elements.new_softmax();
+    pk::TileOf<Team, float, Job::queries, Job::keys> s;
+    pk::OperandOf<Team, Element, Job::queries, Job::keys> p;
+    pk::SumsOf<Team, Element, Job::queries, Job::value_size> o = {};
+    pk::PerRowOf<Team, Job::queries> normalizer;
+
+    const auto scores = pk::stage(s, k, [&] { team.multiply(s, q.tile(), pk::transposed(k.tile())); }).holding(q);
+    const auto weights = [&](int step) {
+      elements.apply_options(s, step, mask...);
+      softmax.update(team, s);
+      if (C::dropout) elements.drop_out(s, step);
+    };
+    const auto values = pk::stage(o, v, [&] { team.mma(o, p, v.tile()); }).after([&](bool is_first) {
+      if (!is_first) softmax.rescale(team, o);
+      team.to_operand(p, s);
+    });
+    pk::software_pipeline(block, job.tiles.count, scores, weights, values,
+                          [&] { normalizer = elements.finish(softmax); });
+
+    const auto write = [&] {
+      team.write(job.output(args), o, [&](float x, pk::Position at) { return x * normalizer[at]; });
+    };
+    if constexpr (C::latent) block.one_side_at_a_time(write);
+    else write();
+  }
+
+  static PK_DEVICE void run(const Args& args, Shared& shared) {
     if (pk::thread_index() == 0) args.k.prefetch(), args.q.prefetch(), args.v.prefetch();
     pk::await_earlier_kernels();
     const auto describe = [&](int number) { return Job::describe(args, number); };
     const auto loads = [&](const Job& job) { return job.loads(args); };
-
-    pipeline.run(args.jobs, describe, loads, [&](const Job& job, Team& team, auto k, auto v, auto q) {
-      team.allow_tf32(C::tf32);
-      const ForwardElements<C> elements{team, args, job};
-      auto softmax = elements.new_softmax();
-      pk::TileOf<Team, float, Job::queries, Job::keys> s;
-      pk::OperandOf<Team, Element, Job::queries, Job::keys> p;
-      pk::SumsOf<Team, Element, Job::queries, Job::value_size> o = {};
-      pk::PerRowOf<Team, Job::queries> normalizer;
-
-      const auto scores = pk::stage(s, k, [&] { team.multiply(s, q.tile(), pk::transposed(k.tile())); }).holding(q);
-      const auto weights = [&](int step) {
-        elements.apply_options(s, step);
-        softmax.update(team, s);
-        if (C::dropout) elements.drop_out(s, step);
-      };
-      const auto values = pk::stage(o, v, [&] { team.mma(o, p, v.tile()); }).after([&](bool is_first) {
-        if (!is_first) softmax.rescale(team, o);
-        team.to_operand(p, s);
-      });
-      pk::software_pipeline(team, job.tiles.count, scores, weights, values,
-                            [&] { normalizer = elements.finish(softmax); });
-
-      team.write(job.output(args), o, [&](float x, pk::Position at) { return x * normalizer[at]; });
+    shared.pipeline.run(args.jobs, describe, loads, [&](const Job& job, Block& block, auto keys, auto... others) {
+      if constexpr (widens) {
+        Widener<C, Block, KeyBuffer, decltype(keys)> widener(args, job, args.k_scale, block, shared.keys, keys);
+        with_keys(args, shared, job, block, widener.reader(), others...);
+      } else {
+        with_keys(args, shared, job, block, keys, others...);
+      }
     });
+  }
+
+ private:
+  template <class K, class Q>
+  static PK_DEVICE void with_keys(const Args& args, Shared&, Job job, Block& block, K k, Q q) {
+    job.slice = block.side;
+    attend(args, job, block, block.team, KeptKeys<K>{k}, ValuesInKeys<Job::value_size, K>{k, job.slice}, q);
+  }
+
+  template <class K, class V, class Q, class... Mask>
+  static PK_DEVICE void with_keys(const Args& args, Shared& shared, const Job& job, Team& team, K k, V v, Q q,
+                                  Mask... mask) {
+    if constexpr (widens) {
+      Widener<C, Team, ValueBuffer, V> widener(args, job, args.v_scale, team, shared.values, v);
+      attend(args, job, team, team, k, widener.reader(), q);
+    } else {
+      attend(args, job, team, team, k, v, q, mask...);
+    }
   }
 };
 

@@ -25,8 +25,8 @@ template <class C> struct ForwardElements {
     return softmax;
   }
 
-  // The cap, the biases and the masks. A hidden score is minus infinity.
-  PK_DEVICE void apply_options(Scores& scores, int step) const {
+  // The cap, the biases and the masks. A hidden score is minus infinity. `mask` is its ring's reader, if it has one.
+  template <class... Mask> PK_DEVICE void apply_options(Scores& scores, int step, Mask... mask) const {
     const VisibleTile tile = job.tile(args, step);
     const int first_key = job.first_key(tile);
     const Sequence<C>& sequence = job.sequence;
@@ -35,9 +35,13 @@ template <class C> struct ForwardElements {
       team.for_each(scores, [&](float& s, pk::Position at) {
         s = args.scoring.rescored(s, sequence, pair(at, first_key), unused);
       });
+    (mask.acquire(), ...);
     if (tile.reads_mask)
-      team.for_each(scores,
-                    [&](float& s, pk::Position at) { s = args.scoring.masked(s, sequence, pair(at, first_key)); });
+      team.for_each(scores, [&](float& s, pk::Position at) {
+        if constexpr (C::stages_mask) s = with_entry(s, entry_of(mask.tile()..., at));
+        else s = args.scoring.masked(s, sequence, pair(at, first_key));
+      });
+    (mask.release(), ...);
     const Span keys{first_key, first_key + Job::keys};
     if (!args.sequences.all_see(sequence, job.query(0), job.query(Job::queries - 1), keys))
       team.for_each(scores, [&](float& s, pk::Position at) {
@@ -73,6 +77,12 @@ template <class C> struct ForwardElements {
   }
 
  private:
+  // A lane's neighbouring entries come in one read.
+  template <class Tile> static PK_DEVICE float entry_of(const Tile& mask, pk::Position at) {
+    const pk::uint32 col = at.col;
+    return pk::load_vector<2>(mask.at(at.row / 8 * 8, col & ~7u, at.row % 8, col & 6)).as_float(col % 2);
+  }
+
   PK_DEVICE Pair pair(pk::Position at, int first_key) const {
     return {job.head(at.row), job.query(at.row), first_key + at.col};
   }

@@ -2,7 +2,8 @@
 //
 // Config: group, the query heads to a key head; packs_heads, to give a tile's rows to a whole group, token by
 // token; one_query, if that is one token, whose q then comes as [B, Hkv, group, D];
-// split, to share a query's keys among jobs; slices, the jobs that share its output's columns;
+// split, to share a query's keys among jobs; slices, the jobs that share its output's columns, or if the cache is
+// latent, the teams of one job; stages_mask, if the mask comes through a ring;
 // page_size, or 0, with Page, the type of a page number.
 #pragma once
 #include "attention/scoring.h"
@@ -22,6 +23,8 @@ template <class C> struct ForwardArgs {
     pk::Source<QueryTile, 4, gathers_queries ? 1 : QueryTile::rows> q;  // [B, H, Tq, D]
     pk::Source<KeyTile, 4, key_run> k;  // [B, Hkv, Tk, D], or [pages, Hkv, page size, D]
     pk::Source<ValueTile, 4, key_run> v;
+    pk::Source<typename C::MaskRing::Tile, 4> staged_mask;
+    pk::Tensor<const float, 3> k_scale, v_scale;  // as k, without D; a missing one is 1
     pk::Tensor<Output, 4> out;           // [splits x B, H, Tq, Dv]
     pk::Tensor<float, 3> lse, residual;  // [splits x B, H, Tq]; the residual only if split, or kept
     pk::Tensor<const float, 1> sinks;
@@ -51,16 +54,17 @@ template <class C> struct ForwardJob {
 
   static PK_DEVICE ForwardJob describe(const Args& args, pk::uint32 number) {
     const pk::uint32 splits = C::split ? args.splits : 1;
-    constexpr int sharing_keys = C::split ? C::slices : C::slices * C::group / heads_in_tile;
+    constexpr int slices = C::latent ? 1 : C::slices;
+    constexpr int sharing_keys = C::split ? slices : slices * C::group / heads_in_tile;
     number = pk::by_chiplet<sharing_keys>(number, args.jobs.count);
-    const auto turn = args.schedule.turn(number / (splits * C::slices));
+    const auto turn = args.schedule.turn(number / (splits * slices));
     const Slot<C> slot =
         args.sequences.query_slot(turn.batch, args.schedule.slots - 1 - turn.rank, queries, heads_in_tile);
     const int all_rows = slot.sequence.queries * heads_in_tile;
     const int lacking = starts_short ? (queries - all_rows % queries) % queries : 0;
     const int first = slot.tile * queries - lacking;
     ForwardJob job{slot.sequence, turn.head * heads_in_tile, pk::max(first, 0), pk::min(first + queries, all_rows),
-                   int(number / C::slices % splits), int(number % C::slices)};
+                   int(number / slices % splits), int(number % slices)};
     if (job.rows() <= 0) return job;
     job.has_lost_keys = args.sequences.has_lost_keys(job.sequence);
 
@@ -112,13 +116,33 @@ template <class C> struct ForwardJob {
 
   // Keys past the end are masked, so they may be anything. Values are not: zero times NaN is NaN.
   PK_DEVICE auto loads(const Args& args) const {
-    return pk::loads(key_tiles(args, args.k, 0, false), key_tiles(args, args.v, slice * value_size, true),
-                     query_tile(args.q));
+    const auto k = key_tiles(args, args.k, 0, C::latent);
+    const auto v = key_tiles(args, args.v, slice * value_size, true);
+    if constexpr (C::latent) return pk::loads(k, query_tile(args.q));
+    else if constexpr (C::stages_mask) return pk::loads(k, v, query_tile(args.q), mask_tiles(args));
+    else return pk::loads(k, v, query_tile(args.q));
+  }
+
+  // In k and v.
+  PK_DEVICE pk::Corner<4> place_of_key(const Args& args, pk::uint32 key) const {
+    if (C::page_size != 0) return paged(args, sequence.number, first_head / C::group, key, 0);
+    return pk::corner(sequence.batch(), first_head / C::group, sequence.key_row(key), 0);
   }
 
  private:
   PK_DEVICE const int* mask_list(const Args& args) const {
     return args.mask_lists.at(sequence.number, first_head, first_row / queries);
+  }
+
+  static PK_DEVICE pk::Corner<4> paged(const Args& args, int sequence, int head, pk::uint32 key, int col) {
+    const auto page = pk::clamp<typename C::Page>(*args.pages.at(sequence, key / page_size), 0, args.k.size(0) - 1);
+    return pk::corner(page, head, key % page_size, col);
+  }
+
+  PK_DEVICE auto mask_tiles(const Args& args) const {
+    return args.staged_mask.tiles(tiles.count, [&args, job = *this](int step) {
+      return pk::corner(job.sequence.number, job.first_head, job.first_row, job.first_key(job.tile(args, step)));
+    });
   }
 
   template <class Source> PK_DEVICE auto query_tile(const Source& source) const {
@@ -141,9 +165,7 @@ template <class C> struct ForwardJob {
     });
     if constexpr (C::page_size != 0) {
       return walk.gathered(key_end, [&args, number = sequence.number, last = key_end - 1](pk::Corner<4> at) {
-        const pk::uint32 key = pk::min(at.row(), last);
-        const auto page = pk::clamp<typename C::Page>(*args.pages.at(number, key / page_size), 0, args.k.size(0) - 1);
-        return pk::corner(page, at.index[1], key % page_size, at.col());
+        return paged(args, number, at.index[1], pk::min(at.row(), last), at.col());
       });
     } else {
       return zeroes && (C::packed || C::key_counts) ? walk.before_row(sequence.key_row(sequence.keys)) : walk;

@@ -15,7 +15,7 @@ template <class C> struct MaskTiles {
     PK_FIELDS(
       pk::Tensor<const MaskElement, 4> mask;  // [B, H, Tq, Tk], with broadcast dimensions at size one
       pk::Tensor<pk::uint8, 4> states;         // [B, H / group, query tiles, key tiles]
-      int group, queries, keys;                // in one tile; keys divides the block's threads
+      int group, queries, keys;                // in one tile; keys are at most the block's threads
     )
     static constexpr bool pk_starts_early = true;
   };
@@ -33,8 +33,9 @@ template <class C> struct MaskTiles {
 
     const int key = tile[3] * args.keys + pk::thread_index() % args.keys, step = threads / args.keys;
     const int end = pk::min<int>((tile[2] + 1) * args.queries, args.mask.size[2]);
+    const bool has_key = key < args.mask.size[3] && pk::thread_index() < step * args.keys;
     int state = 0;
-    for (int head = tile[1] * args.group; head < (tile[1] + 1) * args.group && key < args.mask.size[3]; ++head)
+    for (int head = tile[1] * args.group; head < (tile[1] + 1) * args.group && has_key; ++head)
       for (int query = tile[2] * args.queries + pk::thread_index() / args.keys; query < end; query += step) {
         const float entry = float(*args.mask.at(tile[0], head, query, key));
         if (pk::is_same<MaskElement, bool>) state |= entry != 0.0f ? shows_a_key : changes_a_score;

@@ -12,6 +12,9 @@ struct Pair {
   int head, query, key;
 };
 
+// Of an additive mask. What it hides may be a NaN.
+PK_DEVICE float with_entry(float score, float entry) { return entry == -pk::infinity() ? entry : score + entry; }
+
 template <class C> struct Scoring {
   using MaskElement = typename C::MaskElement;
 
@@ -40,7 +43,7 @@ template <class C> struct Scoring {
     const int query = pk::min(pair.query, sequence.queries - 1), key = pk::min(pair.key, sequence.keys - 1);
     const float entry = float(*mask.at(sequence.number, pair.head, query, key));
     if constexpr (pk::is_same<MaskElement, bool>) return entry != 0.0f ? score : -pk::infinity();
-    else return entry == -pk::infinity() ? -pk::infinity() : score + entry;
+    else return with_entry(score, entry);
   }
 };
 
@@ -55,9 +58,10 @@ class Dropout {
     key_key_ = mix(pk::uint32(*scoring.seed.at(1)) + sequence.number);
   }
 
+  // The product of a query's and a key's random odd numbers is one too, and independent along a row and a column.
   PK_DEVICE bool keeps(Pair pair) const {
-    return mix(mix(mix(query_key_ + pair.head) ^ pair.query) + mix(mix(key_key_ + pair.head) ^ pair.key)) >=
-           drop_below_;
+    const pk::uint32 of_query = mix(mix(query_key_ + pair.head) ^ pair.query) | 1;
+    return of_query * (mix(mix(key_key_ + pair.head) ^ pair.key) | 1) >= drop_below_;
   }
 
  private:

@@ -84,8 +84,9 @@ constexpr detail::Nothing no_stage{};
 template <class TeamType, class First, class Arithmetic, class Second, class Finish = detail::Nothing>
 PK_DEVICE void software_pipeline(TeamType& team, int steps, First first, Arithmetic arithmetic, const Second& second,
                                  Finish finish = {}) {
-  // The second stage then lags by a step.
-  constexpr bool lags = detail::overlaps<TeamType, decltype(second.rings)>;
+  // The second stage then lags by a step, if its rings have room for that.
+  using SecondRings = decltype(second.rings);
+  constexpr bool lags = detail::overlaps<TeamType, SecondRings> && SecondRings::Ring::stages > 1;
   constexpr bool has_first = !is_same<First, detail::Nothing>;
   constexpr bool shares_barrier = !lags && detail::acquires_together<First, Second>;
   const auto acquire_first = [&](auto& stage) {

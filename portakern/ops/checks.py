@@ -13,6 +13,7 @@ import torch
 from portakern.runtime import arrays, settings
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+BYTES = (torch.int8, torch.float8_e4m3fn)  # of a cache
 INDICES = (torch.int32, torch.int64)
 LONGEST = 2**30  # of one dimension: kernels count along it in 32 bits, with room for a last tile
 

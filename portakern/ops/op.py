@@ -49,6 +49,8 @@ _RUN = """try:
 _IS_UNUSUAL = "{0} is not None and (type({0}) not in _PLAIN or {0}.is_meta or {0}.is_neg())"
 _LAYOUT = "None if {0} is None else ({0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.data_ptr() % {1})"
 
+_START_TOGETHER = "{0} is not None and {1} is not None and {0}.data_ptr() == {1}.data_ptr()"
+
 
 class Op:
     """Defines torch.ops.portakern.<name>. `call` and the functions given here take the schema's arguments.
@@ -64,6 +66,7 @@ class Op:
         switches: tells what else a plan assumes, given the first argument.
         ranged: some tensors' names, and a function of all the tensors. It tells what a plan assumes of those where
             that is less than usual, and is otherwise None.
+        aliases: pairs of tensors' names, of which the planner may ask whether they start together.
         autocast: gives the arguments as autocast would have them.
         save, differentiate: as `setup_context` and `backward` of torch.library.register_autograd.
     """
@@ -80,6 +83,7 @@ class Op:
         check_values: Callable[..., None] | None = None,
         switches: Callable[[Any], Hashable] | None = None,
         ranged: tuple[Sequence[str], Callable[..., Hashable]] | None = None,
+        aliases: Sequence[tuple[str, str]] = (),
         autocast: Callable[..., Sequence[Any]] | None = None,
         save: Callable[..., None] | None = None,
         differentiate: Callable[..., Any] | None = None,
@@ -96,7 +100,7 @@ class Op:
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         self._function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
         written: dict[str, Any] = {}
-        source = _source(types, bool(switches), ranged[0] if ranged else ())
+        source = _source(types, bool(switches), ranged[0] if ranged else (), aliases)
         exec(compile(source, f"<portakern.{name}>", "exec"), globals(), written)
         self.call, self._run = written["make"](
             torch.compiler.is_dynamo_compiling, (lambda: True) if recording.IS_ON else torch_internals.has_modes,
@@ -162,7 +166,9 @@ class Op:
         return settings.call_in(ctx.scope, self._differentiate, ctx, *gradients)
 
 
-def _source(types: Mapping[str, str], has_switches: bool, ranged: Sequence[str]) -> str:
+def _source(
+    types: Mapping[str, str], has_switches: bool, ranged: Sequence[str], aliases: Sequence[tuple[str, str]]
+) -> str:
     """The arguments are a0, a1 and so on, as their own names could hide one that the source uses."""
     names = {name: f"a{n}" for n, name in enumerate(types)}
     tensors = [names[name] for name, kind in types.items() if "Tensor" in kind]
@@ -174,6 +180,7 @@ def _source(types: Mapping[str, str], has_switches: bool, ranged: Sequence[str])
     key = [part(name) for name in types if name not in ranged]
     if ranged:
         key.append(f"ranged({', '.join(tensors)}) or ({', '.join(map(part, ranged))})")
+    key += [_START_TOGETHER.format(names[a], names[b]) for a, b in aliases]
     parts = {"arguments": ", ".join(names.values()), "tensors": ", ".join(tensors)}
     return _SOURCE.format(
         **parts,

@@ -6,6 +6,7 @@ A planner is ordinary code on tensors that have layouts but no memory. It may ta
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,12 @@ class Plan:
         self._new_frames: list[Callable[[], launch.Frame]] = []
         self._addressed: set[_Memory] = set()
         self.tensors = [None if x is None else self._noted(f"t{n}", _stand_in(x)) for n, x in enumerate(tensors)]
+        self._starts = {id(mine): x.data_ptr() for mine, x in zip(self.tensors, tensors, strict=True) if x is not None}
+
+    def is_front_of(self, part: torch.Tensor, whole: torch.Tensor) -> bool:
+        """Whether one argument is the view `whole[..., :n]` of another. The op must name the two in `aliases`."""
+        start_together = self._starts.get(id(part), -1) == self._starts.get(id(whole))
+        return start_together and part.stride() == whole.stride() and all(map(operator.le, part.shape, whole.shape))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self._noted(f"new{len(self._memories)}", torch.empty(shape, dtype=dtype, device=_META), is_new=True)

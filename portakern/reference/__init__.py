@@ -6,11 +6,12 @@ They work in their inputs' dtype. Given float64 they are the truth, and given th
 from portakern.reference.attention import attention, merge_attention, scaled_dot_product_attention
 from portakern.reference.int8 import grouped_linear, int8_linear, int8_matmul, quantize
 from portakern.reference.inverse import chunked_inverse
-from portakern.reference.kvcache import flash_attn_with_kvcache
+from portakern.reference.kvcache import append_to_cache, flash_attn_with_kvcache
 from portakern.reference.rope import rope
 from portakern.reference.softmax import cross_entropy, log_softmax, softmax
 
 __all__ = [
+    "append_to_cache",
     "attention",
     "chunked_inverse",
     "cross_entropy",

@@ -43,7 +43,10 @@ def attention(
     block_table: Any = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    k_scale: Any = None,
+    v_scale: Any = None,
 ) -> Any:
+    k, v = _true(k, k_scale, q.dtype), _true(v, v_scale, q.dtype)
     left, right = (None if side == -1 else side for side in ((None, None) if window is None else window))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     options = _Scoring(scale, softcap, causal == "top_left", left, 0 if causal else right, dropout_p)
@@ -77,6 +80,13 @@ def attention(
         if count is not None and count > len(keys):  # tokens were lost for want of room
             out[rows], lse[rows] = out[rows] * torch.nan, lse[rows] * torch.nan
     return (out, lse.mT) if return_lse else out
+
+
+def _true(cache: torch.Tensor, scale: Any, dtype: torch.dtype) -> torch.Tensor:
+    if scale is None:
+        return cache.to(dtype) if cache.itemsize == 1 else cache
+    wide = torch.promote_types(dtype, torch.float32)
+    return (cache.to(wide) * torch.as_tensor(scale, dtype=wide, device=cache.device)[..., None]).to(dtype)
 
 
 def _one_sequence(q: Any, k: Any, v: Any, options: _Scoring, mask: Any, sinks: Any, slopes: Any, survivors: Any) -> Any:

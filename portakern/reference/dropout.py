@@ -18,5 +18,5 @@ def kept(seed: torch.Tensor, sequence: int, shape: tuple[int, ...], dropout_p: f
     """For one sequence's [H, Tq, Tk] weights."""
     heads, queries, keys = (torch.arange(size, device=seed.device) for size in shape)
     of_query, of_key = _mix(_mix(seed + sequence)[:, None] + heads)[..., None]
-    drawn = _mix(_mix(of_query ^ queries)[:, :, None] + _mix(of_key ^ keys)[:, None, :])
+    drawn = ((_mix(of_query ^ queries) | 1)[:, :, None] * (_mix(of_key ^ keys) | 1)[:, None, :]) & _WORD
     return drawn >= min(round(dropout_p * 2**32), _WORD)

@@ -1,4 +1,4 @@
-"""Attention over a cache that is first appended to, in plain PyTorch."""
+"""Appending to a cache, and attention after that, in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -9,6 +9,35 @@ import torch
 from portakern.reference.attention import attention
 from portakern.reference.rope import rope
 from portakern.runtime import arrays
+
+
+@arrays.accepted
+def append_to_cache(
+    k_cache: Any, v_cache: Any, k: Any, v: Any, kv_lens: Any, *, block_table: Any = None, k_scale: Any = None,
+    v_scale: Any = None,
+) -> None:  # fmt: skip
+    table = torch.arange(len(k), device=k.device)[:, None] if block_table is None else block_table
+    page_size, positions = k_cache.shape[1], kv_lens[:, None] + torch.arange(k.shape[1], device=k.device)
+    sequence, token = ((positions >= 0) & (positions < page_size * table.shape[1])).nonzero(as_tuple=True)
+    positions = positions[sequence, token]
+    pages = table[sequence, positions // max(page_size, 1)].long()
+    exists = (pages >= 0) & (pages < len(k_cache))
+    places = pages[exists], positions[exists] % max(page_size, 1)
+    # The keys come last, as a latent cache's values are part of them.
+    for cache, new, scale in ((v_cache, v, v_scale), (k_cache, k, k_scale)):
+        new = new[sequence[exists], token[exists]].detach()
+        if cache.itemsize == 1:
+            new = _quantized(new.float(), cache, 1.0 if scale is None else scale, places)
+        cache[places] = new.to(cache.dtype)
+
+
+def _quantized(x: torch.Tensor, cache: torch.Tensor, scale: Any, places: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    scales, largest = torch.as_tensor(scale, device=x.device), 127 if cache.dtype == torch.int8 else 448
+    if scales.shape == cache.shape[:-1]:  # a number as the divisor would become a multiplication on a GPU
+        scales[places] = torch.nn.functional.pad(x.abs(), (0, 1)).amax(-1) / x.new_full((1,), largest)
+    own = scales.expand(cache.shape[:-1])[places][..., None]
+    x = (x / own).masked_fill(own == 0, 0).clamp(-largest, largest)
+    return x.round().nan_to_num() if cache.dtype == torch.int8 else x
 
 
 @arrays.accepted

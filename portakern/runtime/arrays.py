@@ -63,6 +63,8 @@ def to_tensor(name: str, array: Any, *, written: bool = False) -> torch.Tensor:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if array.dtype.name == "bfloat16":  # from ml_dtypes, which neither torch nor NumPy's DLPack knows
         return to_tensor(name, array.view(numpy.int16)).view(torch.bfloat16)
+    if array.dtype.name == "float8_e4m3fn":
+        return to_tensor(name, array.view(numpy.int8)).view(torch.float8_e4m3fn)
     if _is_cupy(array):
         return torch.from_dlpack(array)
     with warnings.catch_warnings():

@@ -199,6 +199,11 @@ CASES.add(same_key_for_all_tokens, Scale.FULL)
 CASES.add(lone_keys, Scale.FULL, Tq=140, window=(0, 0))
 CASES.add(lone_keys, Scale.FULL, packed=(70, 1, 9), window=(0, 0))
 CASES.add(gradients, Scale.FULL, dtype=FP32, D=256, Tq=70, causal=True)
+CASES.add(gradients, Scale.FULL, D=512, Tq=40, H=2, Hkv=1, causal=True)
+CASES.add(gradients, Scale.FULL, D=300, Dv=100, packed=(20, 70), dtype=FP16)
+CASES.add(gradients, Scale.FULL, D=500, Dv=512, Tq=20, Tk=70, dtype=FP32)
+CASES.add(gradients, Scale.FULL, D=64, Dv=256, Tq=70)
+CASES.add(gradients, Scale.FULL, Tq=140, Tk=264, H=2, Hkv=1, mask="float:HQK", kv_lens=(264, 100), causal=True)
 CASES.add(gradients, Scale.FULL, Tq=1023, causal=True)
 CASES.add(gradients, Scale.FULL, Tq=40, dropout_p=1.0)
 CASES.add(gradients, Scale.FULL, Tq=140, Tk=300, B=2, H=2, mask="float:BK", repeatable=True)
@@ -207,5 +212,13 @@ for _size in (72, 80, 96):
 for _size, _causal in itertools.product((64, 128), (False, True)):
     CASES.add(gradients, Scale.GPU, D=_size, B=3, Tq=1500, Tk=2100, H=12, Hkv=6, causal=_causal)
 CASES.add(gradients, Scale.GPU, packed=(2000, 1, 0, 333, 128, 900, 77), H=16, Hkv=8, causal=True)
+for _options in (
+    {"D": 192, "Dv": 128},
+    {"D": 512},
+    {"dropout_p": 0.1},
+    {"mask": "float:HQK"},
+    {"dtype": FP32, "D": 64},
+):
+    CASES.add(gradients, Scale.GPU, B=2, Tq=1100, Tk=1304, H=12, Hkv=6, causal=True, **_options)
 CASES.add(repeatable_bits, Scale.GPU, times=10, B=5, Tq=777, Tk=901, H=16, Hkv=8, causal=True)
 CASES.add(long_sequence, Scale.GPU)

@@ -11,6 +11,7 @@ import torch
 from portakern.suite.case import Trial
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+INT8, FP8 = torch.int8, torch.float8_e4m3fn
 
 
 def dense(
@@ -28,11 +29,12 @@ def offsets(trial: Trial, lengths: Sequence[int], dtype: torch.dtype = torch.int
 def problem(
     trial: Trial, mask: str = "", sinks: bool = False, alibi: bool = False, packed: Sequence[int] = (),
     packed_keys: Sequence[int] = (), kv_lens: Sequence[int] = (), page: int = 0, index: torch.dtype = torch.int32,
-    **rest: Any,
+    cache: torch.dtype | None = None, scales: str = "tokens", latent: bool = False, **rest: Any,
 ) -> tuple[list[torch.Tensor], dict[str, Any]]:  # fmt: skip
     """q, k and v, and attention's options. Keys and values that are not in use hold NaN.
 
-    `mask` is "bool" or "float", then the dimensions that it has in full, as in "bool:BQK".
+    `mask` is "bool" or "float", then the dimensions that it has in full, as in "bool:BQK". An 8-bit `cache` has
+    `scales` for its "tokens" or its "heads", or "none". A `latent` one has its values in its keys.
     """
     sizes: dict[str, Any] = {
         name: rest.pop(name) for name in ("dtype", "B", "Tq", "Tk", "H", "Hkv", "D", "Dv") if name in rest
@@ -56,6 +58,12 @@ def problem(
     if kv_lens:
         rest["kv_lens"] = trial.tensor(kv_lens, index)
 
+    if cache:
+        (k, rest["k_scale"]), (v, rest["v_scale"]) = (_quantized(trial, x, cache, scales) for x in (k, v))
+    if latent:
+        v = k[..., : v.shape[-1]]
+        rest |= {"v_scale": rest["k_scale"]} if cache else {}
+
     heads = q.shape[-2]
     if mask:
         keys = rest["block_table"].shape[1] * page if page else k.shape[1]
@@ -65,6 +73,16 @@ def problem(
     if alibi:
         rest["alibi_slopes"] = trial.normal(sequences, heads, dtype=FP32, scale=0.05).abs()
     return [q, k, v], rest
+
+
+def _quantized(trial: Trial, x: torch.Tensor, dtype: torch.dtype, scales: str) -> tuple[torch.Tensor, Any]:
+    """A NaN goes into its token's scale, and into an fp8 element."""
+    shape = x.shape[:-1] if scales == "tokens" else x.shape[-2:-1]
+    scale = (trial.normal(*shape, dtype=FP32).abs() + 1) / (40 if dtype == torch.int8 else 100)
+    codes = x.float() if scales == "none" else x.float() / scale[..., None]
+    codes = codes.nan_to_num(127).round().clamp(-128, 127) if dtype == torch.int8 else codes.clamp(-448, 448)
+    scale = scale + 0 * x[..., 0].float() if scales == "tokens" else scale
+    return trial.tensor(codes, dtype), None if scales == "none" else trial.tensor(scale, FP32)
 
 
 def _pages(trial: Trial, k: Any, v: Any, lengths: Sequence[int], size: int, index: torch.dtype) -> tuple[Any, Any, Any]:

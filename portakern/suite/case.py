@@ -133,7 +133,7 @@ def _as_leaf(value: Any) -> Any:
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1
 
 
 def _as_tuple(result: Any) -> tuple[Any, ...]:

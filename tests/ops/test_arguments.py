@@ -20,7 +20,7 @@ BAD_CALLS = [
     (lambda: pk.attention(Q, Q[..., :32], Q), ValueError, "k must have q's B=1 and D=64"),
     (lambda: pk.attention(Q, Q, Q[:, :3]), ValueError, "v must have k's"),
     (lambda: pk.attention(Q, Q[:, :, :3], Q[:, :, :3]), ValueError, "k's heads must divide q's 4, got 3"),
-    (lambda: pk.attention(Q, Q.bfloat16(), Q), TypeError, "k must have dtype torch.float16, got torch.bfloat16"),
+    (lambda: pk.attention(Q, Q.bfloat16(), Q), TypeError, "k must have dtype torch.float16, .*, got torch.bfloat16"),
     (lambda: pk.attention(Q.double(), Q.double(), Q.double()), TypeError, r"cast it with q.float\(\)"),
     (lambda: pk.attention(Q, Q.to("meta"), Q), ValueError, "k must be on cpu as q is, got meta"),
     (lambda: pk.attention(Q, None, Q), TypeError, "k must be a torch tensor"),

@@ -35,7 +35,7 @@ def linear(rows, outputs, depth):
 
 
 REFUSALS = [
-    (lambda: attend((1, 1, 1, 513)), "head sizes must be from 1 to 512, got D=513"),
+    (lambda: attend((1, 1, 1, 577)), "head sizes must be from 1 to 576, got D=577"),
     (lambda: attend((1, 1, 1, 64), (1, 2**29, 1, 64)), r"together must be at most 2\*\*29, got 536870913"),
     (lambda: paged(16, 2**25), r"together must be at most 2\*\*29"),
     (lambda: attend((2**15, 1, 2**15 + 1, 64)), r"number of tiles must be at most 2\*\*30"),
@@ -73,9 +73,9 @@ def test_refusal(call, message, monkeypatch):
 
 
 def test_the_backward_pass_takes_smaller_heads():
-    q = torch.zeros(1, 20, 1, 512, dtype=BF16, requires_grad=True)
+    q = torch.zeros(1, 20, 1, 576, dtype=BF16, requires_grad=True)
     out = pk.attention(q, q, q)
-    with pytest.raises(NotImplementedError, match="head sizes up to 256, got D=512"):
+    with pytest.raises(NotImplementedError, match="head sizes up to 512, got D=576"):
         out.sum().backward()
 
 

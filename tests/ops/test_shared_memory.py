@@ -9,6 +9,7 @@ import portakern as pk
 from portakern.ops.attention import backward, forward
 from portakern.ops.attention.options import Extras, Options
 from portakern.ops.attention.problem import Problem
+from portakern.ops.attention.tiles import is_too_wide
 from portakern.ops.checks import FLOATS
 from portakern.runtime import settings, targets
 from portakern.suite.case import Trial
@@ -17,14 +18,22 @@ from portakern.suite.case import Trial
 @pytest.mark.parametrize("name", targets.TARGETS)
 @pytest.mark.parametrize("limit", [None, 65536, settings.LEAST_SHARED_LIMIT])
 def test_attention_has_a_tile_that_fits_for_every_head_size(name, limit):
-    for dtype, size, queries in itertools.product(FLOATS, range(32, 513, 32), (1, 4096)):
+    is_least = limit == settings.LEAST_SHARED_LIMIT
+    for dtype, size, queries in itertools.product(FLOATS, range(32, 513 if is_least else 577, 32), (1, 4096)):
         lowering = "mma" if limit and dtype == torch.float32 and size > 128 else "auto"  # as docs/limits.md says
         target = targets.find(name).restricted(lowering, shared_limit=limit)
         q = torch.empty(1, queries, 1, size, dtype=dtype, device="meta")
         problem = Problem(q, q, q, Extras(), Options())
         tiles = [forward.Choice(problem, target, 100).tiles]
-        tiles += [backward.Kernels(problem, target, 100).tiles] if size <= 256 else []
-        assert max(tile.config(problem, target)["shared_bytes"] for tile in tiles) <= target.shared_limit
+        if not is_least or size <= 256:
+            for values_in_keys in (False, True):
+                quantized = Problem(q, q.char(), q.char(), Extras(), Options(), values_in_keys=values_in_keys)
+                forward.Choice(quantized, target.restricted("mma" if limit else "auto"), 100)
+        if size <= 256 or (size <= 512 and not (limit and target.persistent_blocks)):
+            if is_too_wide(target, problem):
+                problem = Problem(*[q.new_empty(1, queries, 1, 512, dtype=torch.float32)] * 3, Extras(), Options())
+            tiles.append(backward.Kernels(problem, target, 100).tiles)
+        assert tiles[-1].config(problem, target)["shared_bytes"] <= target.shared_limit
 
 
 def test_where_no_tile_fits_none_is_chosen():

@@ -87,6 +87,17 @@ def _append_and_attend(q, k_cache, v_cache, lengths, table):
     )
 
 
+def _quantize_and_attend(q, k_cache, v_cache, lengths, table):
+    caches = [(20 * x).to(INT8) for x in (k_cache, v_cache)]
+    given = {
+        "block_table": table,
+        "k_scale": k_cache[..., 0].float() / 20,
+        "v_scale": q.new_full((HEADS,), 0.05).float(),
+    }
+    pk.append_to_cache(*caches, q, q, lengths, **given)
+    return pk.attention(q, *caches, kv_lens=lengths + 1, **given), *caches, given["k_scale"]
+
+
 CALLS = {
     "attention": Call(
         lambda q, k, v: pk.attention(q, k, v, causal=True, return_lse=True),
@@ -107,6 +118,7 @@ CALLS = {
         lambda q, k, v, lens, table: pk.attention(q, k, v, kv_lens=lens, block_table=table), _paged
     ),
     "flash_attn_with_kvcache": Call(_append_and_attend, _paged),
+    "an int8 cache": Call(_quantize_and_attend, _paged),
     "scaled_dot_product_attention": Call(
         lambda q, k, v: pk.scaled_dot_product_attention(q, k, v, is_causal=True),
         lambda T: [normal(2, HEADS, T, SIZE) for _ in range(3)],

@@ -9,7 +9,7 @@ import torch
 from portakern.ops import autocast, checks
 from portakern.ops.attention import backward, forward, validation
 from portakern.ops.attention import options as parsing
-from portakern.ops.attention.options import Extras
+from portakern.ops.attention.options import Extras, Options, Scales
 from portakern.ops.attention.problem import allows_tf32, keeps_residual
 from portakern.ops.op import Op
 from portakern.ops.plan import Plan
@@ -37,6 +37,8 @@ def attention(
     block_table: Any = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    k_scale: Any = None,
+    v_scale: Any = None,
 ) -> Any:
     """softmax(scale q kᵀ) v, without ever storing the scores. docs/attention.md says more of each option.
 
@@ -56,30 +58,37 @@ def attention(
         block_table: [B, max_pages]; k and v are then [pages, page_size, Hkv, D].
         return_lse: also return each query's log-sum-exp, fp32 [B, H, Tq].
         deterministic: the backward pass repeats its bits, as under `torch.use_deterministic_algorithms(True)`.
+        k_scale, v_scale: for k and v in int8 or float8_e4m3fn; fp32, and broadcast to k.shape[:-1]. The true key is
+            k * k_scale.
 
     Returns:
         [B, Tq, H, Dv]. A query that sees no key gives zeros, and a log-sum-exp of -inf.
     """
-    if checks.has_arrays(q, k, v, mask, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table):
+    if checks.has_arrays(
+        q, k, v, mask, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table, k_scale, v_scale
+    ):
         return arrays.call_with_tensors(
             attention, q=q, k=k, v=v, causal=causal, scale=scale, window=window, mask=mask, softcap=softcap,
             sinks=sinks, alibi_slopes=alibi_slopes, dropout_p=dropout_p, cu_seqlens_q=cu_seqlens_q,
             cu_seqlens_k=cu_seqlens_k, kv_lens=kv_lens, block_table=block_table, return_lse=return_lse,
-            deterministic=deterministic,
+            deterministic=deterministic, k_scale=k_scale, v_scale=v_scale,
         )  # fmt: skip
 
     options = parsing.parse(causal, scale, window, softcap, dropout_p, deterministic)
     if sinks is not None or alibi_slopes is not None:
         sinks, alibi_slopes = _as_float("sinks", sinks), _as_float("alibi_slopes", alibi_slopes)
         checks.constant("alibi_slopes", alibi_slopes, "pass the bias as an additive mask to learn it")
+    if k_scale is not None or v_scale is not None:
+        k_scale, v_scale = parsing.as_scale("k_scale", k_scale, k), parsing.as_scale("v_scale", v_scale, v)
     seed = None
     if dropout_p:
         checks.dense("q", q)
         seed = draw_seed(q.device)
 
     out, lse, _ = _op.call(
-        q, k, v, mask, sinks, alibi_slopes, seed, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table, *options
-    )
+        q, k, v, mask, sinks, alibi_slopes, seed, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table, *options, k_scale,
+        v_scale,
+    )  # fmt: skip
     return (out, lse) if return_lse else out
 
 
@@ -96,7 +105,7 @@ def _as_float(name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _check(q: Any, k: Any, v: Any, *rest: Any) -> None:
-    validation.check(q, k, v, parsing.split(rest)[0])
+    validation.check(q, k, v, parsing.split(rest)[0], Scales(*rest[-2:]))
 
 
 def _check_values(q: Any, k: Any, v: Any, *rest: Any) -> None:
@@ -132,7 +141,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     if residual is not None:
         ctx.mark_non_differentiable(residual)
         residual = residual if keeps_residual(inputs[0], inputs[3]) else None
-    ctx.options = inputs[tensors:]
+    ctx.options = inputs[tensors : tensors + len(Options._fields)]
     ctx.save_for_backward(out, lse, residual, *inputs[:tensors])
     ctx.set_materialize_grads(False)
 
@@ -147,13 +156,15 @@ def _differentiate(ctx: Any, out_gradient: Any, lse_gradient: Any, _: Any) -> tu
 
 
 _op = Op(
-    f"attention(Tensor q, Tensor k, Tensor v, {parsing.SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    lambda plan, q, k, v, *rest: forward.attend(plan, q, k, v, *parsing.split(rest)),
+    f"attention(Tensor q, Tensor k, Tensor v, {parsing.SCHEMA}, Tensor? k_scale=None, Tensor? v_scale=None)"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda plan, q, k, v, *rest: forward.attend(plan, q, k, v, *parsing.split(rest), Scales(*rest[-2:])),
     _fake,
     check=_check,
     check_values=_check_values,
     switches=lambda q: allows_tf32(q.dtype),
     ranged=(("k", "v", "mask"), forward.key_range),
+    aliases=(("k", "v"), ("k_scale", "v_scale")),
     autocast=lambda q, k, v, *rest: (*autocast.factors(q, k, v), *rest),
     save=_save,
     differentiate=_differentiate,

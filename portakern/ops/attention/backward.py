@@ -36,6 +36,8 @@ class Saved(NamedTuple):
 def check(q: torch.Tensor, v: torch.Tensor, extras: Extras) -> None:
     if extras.block_table is not None:
         raise NotImplementedError("attention over a paged cache has no backward pass: gather the pages first")
+    if v.dtype in checks.BYTES:
+        raise NotImplementedError(f"attention over a cache in {v.dtype} has no backward pass: multiply it out first")
     if max(q.shape[-1], v.shape[-1]) > validation.LARGEST_BACKWARD_HEAD:
         raise NotImplementedError(
             f"attention's backward pass takes head sizes up to {validation.LARGEST_BACKWARD_HEAD}, "
@@ -44,14 +46,17 @@ def check(q: torch.Tensor, v: torch.Tensor, extras: Extras) -> None:
 
 
 class Kernels:
-    def __init__(self, problem: Problem, target: Target, multiprocessors: int, wants_mask: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, target: Target, multiprocessors: int, wants_mask: bool = False, repeatable: bool = False
+    ) -> None:
         self._problem, self._target, self._wants_mask = problem, target, wants_mask
-        self.tiles = tiling.backward_tiles(target, problem)
+        self.tiles = tiling.backward_tiles(target, problem, repeatable)
         # A job takes a whole group of heads, unless that leaves too few jobs to fill the device evenly.
         jobs = problem.sequences * problem.kv_heads * ceil_div(problem.usual_keys, self.tiles.keys)
         divisors = (parts for parts in range(1, problem.group) if problem.group % parts == 0)
-        self.parts = next((parts for parts in divisors if jobs * parts >= 1.5 * multiprocessors), problem.group)
-        self.lists_mask = problem.extras.mask is not None and problem.keys > 0
+        enough = multiprocessors * (3 if problem.is_uneven else 1.5)
+        self.parts = next((parts for parts in divisors if jobs * parts >= enough), problem.group)
+        self.lists_mask = problem.is_worth_listing and problem.keys > 0
         left, right, top_left = problem.options[:3]
         inwards = right if top_left else left  # a single query stands at one end of the keys
         sees_one = problem.keys == 1 or left == right == 0 or (problem.queries == 1 and inwards == 0)
@@ -63,15 +68,22 @@ class Kernels:
         return templates.kernel("attention/prepare", **config, queries=self.tiles.queries, lone_keys=self._lone_keys)
 
     def main(self, for_keys: bool = True, for_queries: bool = True) -> Kernel:
+        tiles = self.tiles.config(self._problem, self._target)
+        turned = self.tiles.keeping_queries().config(self._problem, self._target)
+        if not for_keys and self._target.persistent_blocks and turned["shared_bytes"] <= self._target.shared_limit:
+            tiles = turned
         return templates.kernel(
-            "attention/backward", **self._problem.config(self.lists_mask),
-            **self.tiles.config(self._problem, self._target),
+            "attention/backward", **self._problem.config(self.lists_mask), **tiles,
             group=self._problem.group, parts=self.parts, for_keys=for_keys, for_queries=for_queries,
             lone_keys=self._lone_keys, mask_gradient=self._wants_mask and for_keys,
         )  # fmt: skip
 
     def finish(self) -> Kernel:
-        shape = {name: getattr(self.tiles, name) for name in ("queries", "slice", "waves")}
+        shape = {
+            "queries": self.tiles.queries,
+            "slice": self.tiles.piece or self.tiles.slice,
+            "waves": self.tiles.waves,
+        }
         return templates.kernel(
             "attention/finish", **self._problem.sequence_config(), **shape, element=self._problem.dtype
         )
@@ -87,8 +99,10 @@ def gradients(plan: Plan, saved: Saved, extras: Extras, options: Options, wants_
         return [dq, dk, plan.empty(v.shape, v.dtype), *rest]
     repeatable = options.repeatable or torch.are_deterministic_algorithms_enabled()
     problem, wants_shift = Problem(q, k, v, extras, options), wants_mask and _mask_only_shifts(extras)
+    if tiling.is_too_wide(plan.site.target, problem):
+        return _in_padded_floats(plan, saved, extras, options, wants_mask)
     wants_scores = wants_mask and not wants_shift
-    kernels = Kernels(problem, plan.site.target, plan.site.device.multiprocessors, wants_scores)
+    kernels = Kernels(problem, plan.site.target, plan.site.device.multiprocessors, wants_scores, repeatable)
     tiles, rows = kernels.tiles, (problem.batch, problem.heads, problem.queries)
     slots, slices = problem.slots(problem.queries, tiles.queries), tiles.head_size // tiles.slice
     most_slots = max(slots, problem.slots(problem.keys, tiles.keys))
@@ -120,7 +134,8 @@ def gradients(plan: Plan, saved: Saved, extras: Extras, options: Options, wants_
         _main_pass(plan, problem, kernels, tensors, d_mask, *aims)
     plan.launch(
         kernels.finish(), query_sums=query_sums, q_gradient=by_head(dq), **sequences,
-        scale=0.0 if _queries_only_shift(saved, extras) else problem.scale, grid=(blocks, slices),
+        scale=0.0 if _queries_only_shift(saved, extras) else problem.scale,
+        grid=(blocks, tiles.head_size // (tiles.piece or tiles.slice)),
     )  # fmt: skip
 
     if wants_shift:
@@ -129,6 +144,23 @@ def gradients(plan: Plan, saved: Saved, extras: Extras, options: Options, wants_
         d_mask = plan.call(_like, mask, d_mask)
     d_sinks = None if d_sinks is None else plan.call(lambda by_row: by_row.sum((0, 2)), d_sinks)
     return [dq, _summed(plan, dk, kernels.parts), _summed(plan, dv, kernels.parts), d_mask, d_sinks]
+
+
+def _in_padded_floats(plan: Plan, saved: Saved, extras: Extras, options: Options, wants_mask: bool) -> list[Any]:
+    """The one form in which a product can read both its factors where they lie."""
+
+    def padded(x: torch.Tensor) -> torch.Tensor:
+        wide = plan.fill(plan.empty((*x.shape[:-1], validation.LARGEST_BACKWARD_HEAD), torch.float32))
+        plan.fill(wide[..., : x.shape[-1]], x)
+        return wide
+
+    wide = saved._replace(**{name: padded(getattr(saved, name)) for name in ("q", "k", "v", "out", "out_gradient")})
+    if saved.residual is None:
+        wide = wide._replace(residual=plan.fill(plan.empty(saved.lse.shape, torch.float32)))
+    scale = saved.q.shape[-1] ** -0.5 if options.scale is None else options.scale
+    *of_inputs, d_mask, d_sinks = gradients(plan, wide, extras, options._replace(scale=scale), wants_mask)
+    pairs = zip(saved[:3], of_inputs, strict=True)
+    return [*(plan.fill(plan.empty(x.shape, x.dtype), dx[..., : x.shape[-1]]) for x, dx in pairs), d_mask, d_sinks]
 
 
 def _main_pass(
@@ -145,7 +177,8 @@ def _main_pass(
     section = problem.section(plan.site, passed_bytes, heads, jobs_per_head, least_rounds=1)
     plan.launch(
         kernels.main(for_keys, for_queries), **tensors, mask_lists=lists, **problem.sequence_arguments(),
-        mask_gradient=None if d_mask is None else problem.expanded(d_mask), **problem.scoring_arguments(),
+        mask_gradient=None if d_mask is None else problem.expanded(d_mask),
+        **problem.scoring_arguments(bool(tiles.mask_stages)),
         batch=problem.batch, heads=heads, slots=slots, section=section, jobs=problem.batch * heads * jobs_per_head,
     )  # fmt: skip
 

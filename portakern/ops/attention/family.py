@@ -56,5 +56,5 @@ FAMILY = Family(
     },
     _usual_calls,
     suite=[f"portakern.suite.{name}" for name in ("attention", "attention_gradients", "attention_parts", "kvcache")],
-    bench=["portakern.tools.bench.attention"],
+    bench=["portakern.tools.bench.attention", "portakern.tools.bench.caches"],
 )

@@ -13,7 +13,7 @@ from portakern.ops import checks, templates
 from portakern.ops.attention import merge
 from portakern.ops.attention import tiles as tiling
 from portakern.ops.attention.mask_lists import visible_tiles
-from portakern.ops.attention.options import Extras, Options
+from portakern.ops.attention.options import Extras, Options, Scales
 from portakern.ops.attention.problem import Problem, by_head
 from portakern.ops.operands import as_source
 from portakern.ops.plan import Plan
@@ -29,6 +29,8 @@ _SHORT_QUERIES = 128  # beyond this, the partial results of split keys would out
 _DRAFT_QUERIES = 12  # about the most that a step of speculative decoding checks
 _STEP_BYTES = 32 * KIB  # of keys and values
 _MOST_VARYING_KEYS = 2**28  # so that no range reaches the limit on lengths
+_TABLE = Extras._fields.index("block_table") - 1  # among those after the mask
+_NO_SCALES = Scales()
 _VARYING = ("keys", "k", "v", "mask")
 
 
@@ -37,8 +39,8 @@ def key_range(q: Any, k: Any, v: Any, mask: Any, *others: Any) -> Hashable:
 
     Generation meets a new number of keys at every token, so there one plan serves a whole range of them.
     """
-    is_paged = others[-1] is not None
-    if is_paged or q.shape[1] > (_DRAFT_QUERIES if mask is None else 1) or k.dim() != 4:
+    is_paged = others[_TABLE] is not None
+    if is_paged or k.itemsize == 1 or q.shape[1] > (_DRAFT_QUERIES if mask is None else 1) or k.dim() != 4:
         return None
     (B, keys, heads, D), (v_batch, v_keys, v_heads, Dv) = k.shape, v.shape
     (k0, k1, k2, k3), (v0, v1, v2, v3) = k.stride(), v.stride()
@@ -66,24 +68,27 @@ class Choice:
         self.one_query = self.heads_in_tile > 1 and problem.has_one_query
         rows = problem.usual_queries * self.heads_in_tile
         self.tiles = tiles = tiling.forward_tiles(target, problem, rows, multiprocessors)
-        self.slices = max(ceil_div(problem.value_size, tiles.value_size), 1)
+        self.slices = tiles.sides or max(ceil_div(problem.value_size, tiles.value_size), 1)
+        self.jobs_across = 1 if tiles.sides else self.slices
         self.heads = problem.heads // self.heads_in_tile
         self.slots = problem.slots(problem.queries * self.heads_in_tile, tiles.queries)
         # Listing a mask's tiles takes two launches, which a few rows cannot win back.
         has_many_rows = self.heads_in_tile == 1 and problem.queries > 1
-        self.lists_mask = problem.extras.mask is not None and has_many_rows and problem.keys > tiles.keys
+        self.lists_mask = problem.is_worth_listing and has_many_rows and problem.keys > tiles.keys
 
-        busy = problem.sequences * self.heads * ceil_div(rows, tiles.queries) * self.slices
-        at_once = multiprocessors * (1 if target.persistent_blocks else 2)
+        busy = problem.sequences * self.heads * ceil_div(rows, tiles.queries) * self.jobs_across
+        at_once = multiprocessors * (tiles.resident if target.persistent_blocks else 2)
         steps = ceil_div(problem.usual_visible_keys, tiles.keys)
-        self.splits = _splits(busy, at_once, steps) if is_short and tiles.resident == 1 else 1
+        may_split = is_short and (tiles.resident == 1 or problem.is_quantized)
+        self.splits = _splits(busy, at_once, steps) if may_split else 1
 
     def kernel(self) -> Kernel:
         problem, pages = self.problem, self.problem.extras.block_table
         return templates.kernel(
             "attention/forward", **problem.config(self.lists_mask), **self.tiles.config(problem, self.target),
             group=problem.group, packs_heads=self.heads_in_tile > 1, one_query=self.one_query, split=self.splits > 1,
-            slices=self.slices, page_size=problem.page_size, page=torch.int32 if pages is None else pages.dtype,
+            is_fp8=problem.cache_dtype == torch.float8_e4m3fn, slices=self.slices, page_size=problem.page_size,
+            page=torch.int32 if pages is None else pages.dtype,
         )  # fmt: skip
 
 
@@ -99,25 +104,30 @@ def _splits(jobs: int, at_once: int, steps: int) -> int:
     return best if cost(best) < 0.85 * cost(1) else 1
 
 
-def attend(plan: Plan, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options) -> Results:
+def attend(
+    plan: Plan, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options,
+    scales: Scales = _NO_SCALES,
+) -> Results:  # fmt: skip
     """The output, the lse, and what rounding took from the lse if the backward pass needs that."""
     if v.shape[-1] == 0:  # the lse is still defined
-        out, lse, residual = attend(plan, q, k, plan.fill(plan.empty((*v.shape[:-1], 1), v.dtype)), extras, options)
+        zeros = plan.fill(plan.empty((*v.shape[:-1], 1), v.dtype))
+        out, lse, residual = attend(plan, q, k, zeros, extras, options, scales)
         return plan.empty((*out.shape[:-1], 0), out.dtype), lse, residual
     varies = key_range(q, k, v, *extras) is not None
-    site, problem, (out_shape, lse_shape) = plan.site, Problem(q, k, v, extras, options, varies), result_shapes(q, v)
+    problem = Problem(q, k, v, extras, options, varies, has_values_in_keys(plan, k, v, scales))
+    site, (out_shape, lse_shape) = plan.site, result_shapes(q, v)
     out, lse = plan.empty(out_shape, q.dtype), plan.empty(lse_shape, torch.float32)
     residual = plan.empty(lse_shape, torch.float32) if problem.keeps_residual else None
     if lse.numel() == 0:
         return out, lse, residual
-    kv_bytes = problem.usual_keys * (problem.head_size + problem.value_size) * q.itemsize
+    kv_bytes = problem.usual_keys * (problem.head_size + problem.value_size) * k.itemsize
     is_one_step = problem.batch * problem.kv_heads * kv_bytes <= _STEP_BYTES * site.device.multiprocessors
     if varies and extras.kv_lens is None and is_one_step and site.target.copy == "tma":
         # A copy engine has nothing to overlap then, and describing each new k and v to it would hold up the host.
         site = plan.site = replace(site, target=site.target.restricted("mma"))
     choice = Choice(problem, site.target, site.device.multiprocessors)
     tiles, splits, rows = choice.tiles, choice.splits, (problem.batch, problem.heads, problem.queries)
-    jobs_per_head = choice.slots * splits * choice.slices
+    jobs_per_head = choice.slots * splits * choice.jobs_across
     jobs = problem.batch * choice.heads * jobs_per_head
     checks.length("attention's number of tiles", jobs)
 
@@ -125,12 +135,15 @@ def attend(plan: Plan, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras
     if splits > 1:
         written = [plan.empty((splits * rows[0], *rows[1:], *last), torch.float32) for last in (out_shape[-1:], (), ())]
     section = problem.section(site, kv_bytes, choice.heads, jobs_per_head, problem.group // choice.heads_in_tile)
-    q, k, v = (as_source(plan, by_head(x)) for x in (q, k, v))
+    k_scale, v_scale = (x if x is None else by_head(x.expand(k.shape[:-1])[..., None])[..., 0] for x in scales)
+    q, k = (as_bytes(as_source(plan, by_head(x))) for x in (q, k))
+    v = k if tiles.sides else as_bytes(as_source(plan, by_head(v)))
     if choice.one_query:  # its heads are then a plain matrix, which loads faster than gathered rows
         q = q.squeeze(2).unflatten(1, (-1, problem.group))
     plan.launch(
         choice.kernel(), q=q, k=k, v=v, out=written[0], lse=written[1], residual=written[2], sinks=extras.sinks,
-        pages=extras.block_table, **problem.sequence_arguments(), **problem.scoring_arguments(),
+        pages=extras.block_table, k_scale=k_scale, v_scale=v_scale, **problem.sequence_arguments(),
+        **problem.scoring_arguments(bool(tiles.mask_stages)),
         mask_lists=visible_tiles(plan, problem, tiles.queries, tiles.keys) if choice.lists_mask else None,
         batch=problem.batch, heads=choice.heads, slots=choice.slots, section=section, splits=splits, jobs=jobs,
         varying=(_VARYING, _lengths) if varies else None,
@@ -138,6 +151,20 @@ def attend(plan: Plan, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras
     if splits > 1:
         merge.merge_splits(plan, [_by_part(x, splits) for x in written], final)
     return out, lse, residual
+
+
+def has_values_in_keys(plan: Plan, k: torch.Tensor, v: torch.Tensor, scales: Scales) -> bool:
+    """Whether the cache is latent: v is the view k[..., :Dv], with the same scales."""
+    of_k, of_v = scales
+    same_scales = (
+        of_k is of_v if of_k is None or of_v is None else of_k.shape == of_v.shape and plan.is_front_of(of_v, of_k)
+    )
+    return plan.is_front_of(v, k) and same_scales
+
+
+def as_bytes(x: torch.Tensor) -> torch.Tensor:
+    """Kernels take fp8 as int8."""
+    return x.view(torch.int8) if x.dtype == torch.float8_e4m3fn else x
 
 
 def _lengths(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, *others: Any) -> tuple[Any, ...]:

@@ -26,6 +26,13 @@ class Extras(NamedTuple):
     block_table: torch.Tensor | None = None
 
 
+class Scales(NamedTuple):
+    """Of an 8-bit cache."""
+
+    k_scale: torch.Tensor | None = None
+    v_scale: torch.Tensor | None = None
+
+
 def by_name(extras: Extras) -> dict[str, Any]:
     """torch 2.6 cannot trace a named tuple's `_asdict`."""
     return dict(zip(Extras._fields, extras, strict=True))
@@ -47,8 +54,17 @@ SCHEMA = ", ".join(f"Tensor? {name}" for name in Extras._fields) + (
 
 
 def split(arguments: tuple[Any, ...]) -> tuple[Extras, Options]:
-    """The arguments that SCHEMA describes."""
-    return Extras(*arguments[: len(Extras._fields)]), Options(*arguments[len(Extras._fields) :])
+    """The arguments that SCHEMA describes, and which come first."""
+    rest = arguments[len(Extras._fields) :]
+    return Extras(*arguments[: len(Extras._fields)]), Options(*rest[: len(Options._fields)])
+
+
+def as_scale(name: str, scale: Any, cache: Any) -> Any:
+    """A number becomes a tensor."""
+    if not isinstance(scale, (int, float)):
+        return scale
+    checks.dense(name[0], cache)
+    return cache.new_full((), checks.number(name, scale, -math.inf, math.inf), dtype=torch.float32)
 
 
 def parse(causal: Any, scale: Any, window: Any, softcap: Any, dropout_p: Any, deterministic: Any = False) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,7 +12,10 @@ from portakern.ops.attention import validation
 from portakern.ops.attention.options import UNBOUNDED, Extras, Options
 from portakern.ops.sizes import ceil_div, range_top, round_up
 from portakern.runtime import settings
+from portakern.runtime.arguments import is_source
 from portakern.runtime.dispatch import Site
+
+_LEAST_SHARERS, _FEW_ENTRIES = 8, 2**22
 
 
 def by_head(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,9 +38,11 @@ def _dtype(tensor: torch.Tensor | None, otherwise: torch.dtype = torch.int32) ->
 
 class Problem:
     def __init__(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options, varies: bool = False
-    ) -> None:
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, options: Options, varies: bool = False,
+        values_in_keys: bool = False,
+    ) -> None:  # fmt: skip
         """With `varies`, it stands for every number of keys in this one's range."""
+        self.cache_dtype, self.values_in_keys = k.dtype, values_in_keys
         self.extras, self.options, self.dtype = extras, options, q.dtype
         self.batch, self.heads, self.queries, self.head_size = by_head(q).shape
         self.kv_heads, self.value_size = v.shape[-2:]
@@ -64,6 +70,27 @@ class Problem:
         """Whether the scale cannot be folded into the softmax's exp2."""
         biased = self.adds_mask or self.extras.alibi_slopes is not None
         return biased or self.options.softcap > 0 or self.dtype == torch.float32 or not self.scale > 1e-30
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.cache_dtype != self.dtype
+
+    @property
+    def has_matrix_mask(self) -> bool:
+        """Whether a ring could load the mask, which has 16 bits for each query and key."""
+        mask = self.extras.mask
+        if mask is None or not mask.itemsize == self.cache_dtype.itemsize == 2:
+            return False
+        return self.queries > 1 and self.keys > 0 and is_source(self.expanded(mask))
+
+    @property
+    def is_worth_listing(self) -> bool:
+        """Whether to look for tiles that the mask hides. A bias that few heads share is as slow to search as to add."""
+        mask = self.extras.mask
+        if mask is None or not self.adds_mask:
+            return mask is not None
+        entries = math.prod(size for size, step in zip(mask.shape, mask.stride(), strict=True) if step)
+        return entries <= max(self.batch * self.heads * self.queries * self.keys // _LEAST_SHARERS, _FEW_ENTRIES)
 
     @property
     def has_costly_scores(self) -> bool:
@@ -134,11 +161,12 @@ class Problem:
         offsets = {"query_offsets": self.extras.cu_seqlens_q, "key_offsets": self.extras.cu_seqlens_k}
         return {**offsets, "key_counts": self.extras.kv_lens, **sizes, "top_left": self.options.top_left}
 
-    def scoring_arguments(self) -> dict[str, Any]:
+    def scoring_arguments(self, stages_mask: bool) -> dict[str, Any]:
         mask, slopes = self.extras.mask, self.extras.alibi_slopes
         softcap, dropout_p = self.options.softcap, self.options.dropout_p
         return {
             "mask": None if mask is None else self.expanded(mask),
+            "staged_mask": self.expanded(mask) if stages_mask and mask is not None else None,
             "slopes": None if slopes is None else slopes.expand(self.sequences, self.heads),
             "seed": self.extras.seed,
             "scale": self.scale,

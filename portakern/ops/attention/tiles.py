@@ -10,8 +10,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from portakern.ops.attention.problem import Problem
-from portakern.ops.shared_memory import first_that_fits, float_rows, leaves_room, that_fit, tile, total_bytes
+from portakern.ops.attention.problem import Problem, allows_tf32
+from portakern.ops.attention.validation import LARGEST_BACKWARD_HEAD
+from portakern.ops.shared_memory import (
+    SharedType,
+    first_that_fits,
+    float_rows,
+    leaves_room,
+    that_fit,
+    tile,
+    total_bytes,
+)
 from portakern.ops.sizes import ceil_div, power_of_two_from, round_up
 from portakern.runtime import tuning
 from portakern.runtime.targets import Target
@@ -24,6 +33,8 @@ _HEAD_GRAIN = 32
 _WAVE_ROWS = 16  # the fewest that a wave multiplies
 _SHORT_SECOND_ROUND = 1.75  # jobs for each multiprocessor
 _FITS = "It is the largest tile whose sums fit in the registers"
+_ALONE = "A block has its multiprocessor to itself, so it needs many waves"
+_SHORT_ROWS = 256
 _DECODE_STAGES = 3  # of usual heads; enough bytes on their way to hide the memory's latency
 
 
@@ -37,17 +48,25 @@ class ForwardTiles:
     stages: int = 1
     query_stages: int = 1
     resident: int = 1
+    mask_stages: int | None = None  # by default, a mask is read where it lies
+    sides: int | None = None  # for a latent cache: the teams of `waves` in a block, each with a slice of the values
 
     def config(self, problem: Problem, target: Target) -> dict[str, Any]:
-        rings = {
+        stored = torch.int8 if problem.is_quantized else problem.dtype
+        parts = {
             "query_ring": tile(problem.dtype, self.queries, self.head_size).ring(self.query_stages),
-            "key_ring": tile(problem.dtype, self.keys, self.head_size).ring(self.stages),
-            "value_ring": tile(problem.dtype, self.keys, self.value_size).ring(self.stages),
+            "key_ring": tile(stored, self.keys, self.head_size).ring(self.stages),
+            "value_ring": tile(stored, self.keys, self.value_size).ring(self.stages),
+            "mask_ring": _mask_ring(problem, self.queries, self.keys, self.mask_stages),
+            "key_buffer": tile(problem.dtype, self.keys, self.head_size),
+            "value_buffer": tile(problem.dtype, self.keys, self.value_size),
         }
-        size = total_bytes(rings.values(), self.waves, target)
+        unused = ("value",) * bool(self.sides) + ("key_buffer", "value_buffer") * (not problem.is_quantized)
+        size = total_bytes((part for name, part in parts.items() if not name.startswith(unused)), self.waves, target)
         is_lazy = problem.dtype.itemsize == 2 and not target.products_hide_arithmetic
         return {
-            **rings, "waves": self.waves, "resident": self.resident, "shared_bytes": size, "rescales_lazily": is_lazy,
+            **parts, "waves": self.waves, "resident": self.resident, "shared_bytes": size, "rescales_lazily": is_lazy,
+            "stages_mask": bool(self.mask_stages), "latent": bool(self.sides),
         }  # fmt: skip
 
 
@@ -63,23 +82,43 @@ class BackwardTiles:
     buffers: int = 1
     resident: int = 1
     value_stages: int | None = None  # by default, as many as the keys have
+    value_slice: int | None = None  # by default, as wide as the keys' slice
+    piece: int | None = None  # of dQ; by default, the whole slice
+    mask_stages: int | None = None
+    wave_cols: int | None = None
+
+    def keeping_queries(self) -> BackwardTiles:
+        """For the pass in which the keys move instead, and so want the stages."""
+        return replace(self, key_stages=self.query_stages, query_stages=self.key_stages)
 
     def config(self, problem: Problem, target: Target) -> dict[str, Any]:
-        keys = tile(problem.dtype, self.keys, self.head_size)
+        value_slice = self.value_slice or self.slice
+        value_size, value_stages = self.head_size // self.slice * value_slice, self.value_stages
         parts = {
             "query_ring": tile(problem.dtype, self.queries, self.head_size).ring(self.query_stages),
-            "key_ring": keys.ring(self.key_stages),
-            "value_ring": keys.ring(self.key_stages if self.value_stages is None else self.value_stages),
-            "statistics_ring": float_rows(problem.statistic_rows, self.queries).ring(self.query_stages),
+            "gradient_ring": tile(problem.dtype, self.queries, value_size).ring(self.query_stages),
+            "key_ring": tile(problem.dtype, self.keys, self.head_size).ring(self.key_stages),
+            "value_ring": tile(problem.dtype, self.keys, value_size).ring(
+                self.key_stages if value_stages is None else value_stages
+            ),
+            "statistics_ring": float_rows(problem.statistic_rows, self.queries).ring(max(self.query_stages, 1)),
+            "mask_ring": _mask_ring(problem, self.queries, self.keys, self.mask_stages),
             "buffers": tile(problem.dtype, self.keys, self.queries, "TurnedTile").array(self.buffers),
         }
-        size = total_bytes([*parts.values(), parts["query_ring"]], self.waves, target)  # dO's too
+        size = total_bytes(parts.values(), self.waves, target)
         has_registers = target.asynchronous_products and self.waves % 4 == 0 and self.queries <= 64
-        has_registers |= self.value_stages == 0
+        has_registers = (has_registers and not self.piece) or self.value_stages == 0
         return {
             **parts, "slice": self.slice, "waves": self.waves, "resident": self.resident, "shared_bytes": size,
             "weight": torch.float32 if has_registers else problem.dtype, "is_crowded": self.value_stages is None,
+            "value_slice": value_slice, "piece": self.piece or self.slice, "is_lean": bool(self.piece),
+            "stages_mask": bool(self.mask_stages), "wave_cols": self.wave_cols or 1,
         }  # fmt: skip
+
+
+def _mask_ring(problem: Problem, queries: int, keys: int, stages: int | None) -> SharedType:
+    mask = problem.extras.mask
+    return tile(mask.dtype if stages and mask is not None else torch.float16, queries, keys).ring(stages or 0)
 
 
 _Tiles = TypeVar("_Tiles", bound=ForwardTiles | BackwardTiles)
@@ -91,8 +130,18 @@ def forward_tiles(target: Target, problem: Problem, rows: int, multiprocessors: 
     return _chosen(kind, target, problem, _forward_tilings(target, problem, rows, multiprocessors), _forward_candidates)
 
 
-def backward_tiles(target: Target, problem: Problem) -> BackwardTiles:
-    return _chosen("attention backward", target, problem, _backward_tilings(target, problem), _backward_candidates)
+def backward_tiles(target: Target, problem: Problem, repeatable: bool = False) -> BackwardTiles:
+    tilings = _backward_tilings(target, problem, repeatable)
+    return _chosen("attention backward", target, problem, tilings, _backward_candidates)
+
+
+def is_too_wide(target: Target, problem: Problem) -> bool:
+    """Whether the backward pass has no room for the least tile of queries, and so needs padded floats."""
+    is_padded = problem.dtype == torch.float32 and problem.head_size == problem.value_size == LARGEST_BACKWARD_HEAD
+    if is_padded or target.persistent_blocks or max(problem.head_size, problem.value_size) <= _WIDE_HEAD:
+        return False
+    sizes = (tiles.config(problem, target)["shared_bytes"] for tiles, _ in _backward_tilings(target, problem, False))
+    return min(sizes) > target.shared_limit
 
 
 def _chosen(
@@ -113,7 +162,8 @@ def _chosen(
             f"{reasons[ruled]}. {list(reasons).index(ruled)} better tilings take too much shared memory."
         )
     )
-    if problem.has_costly_scores or problem.dtype.itemsize == 4:  # these need other registers than a tuned call did
+    is_unusual = problem.has_costly_scores or problem.is_quantized or getattr(ruled, "sides", None)
+    if is_unusual or problem.dtype.itemsize == 4:  # these need other registers than a tuned call did
         return ruled
     return tuning.choose(kind, target, "16-bit", ruled, lambda: that_fit(candidates(target, ruled), size, target))
 
@@ -130,9 +180,16 @@ def _forward_tilings(
     value = max(round_up(ceil_div(problem.value_size, slices), _HEAD_GRAIN), _HEAD_GRAIN)
     tiles, is_small = functools.partial(ForwardTiles, head, value), max(head, value) <= _SMALL_HEAD
 
+    is_latent = problem.values_in_keys and (problem.value_size < problem.head_size or head > _WIDE_HEAD)
+    if is_latent and problem.usual_queries <= FEW_ROWS:
+        yield from _latent_tilings(target, problem, rows)
     if target.asynchronous_products and not is_float:
         keys = 128 if value <= _USUAL_HEAD and is_plain else 64
-        if rows <= FEW_ROWS:
+        if problem.is_quantized:
+            paired = tiles(queries=64, keys=64, waves=4, stages=_DECODE_STAGES, resident=2)
+            if value <= _USUAL_HEAD and 2 * paired.config(problem, target)["shared_bytes"] <= target.shared_limit:
+                yield paired, "One block turns its keys into floats while another multiplies"
+        elif rows <= FEW_ROWS:
             stages = _DECODE_STAGES * (2 if is_small else 1)
             rounds = problem.sequences * problem.heads / problem.group / multiprocessors
             if 1 < rounds < _SHORT_SECOND_ROUND and max(head, value) <= _USUAL_HEAD and is_plain:
@@ -140,12 +197,22 @@ def _forward_tilings(
                 yield shared, "A second round would leave the memory idle, so two blocks share each multiprocessor"
             yield tiles(queries=64, keys=64, waves=4, stages=stages), "With few rows, the memory sets the pace"
         else:
+            if problem.has_matrix_mask and problem.queries > FEW_ROWS:
+                for stages in (3, 2):
+                    staged = tiles(queries=128, keys=64, waves=8, stages=stages, mask_stages=stages)
+                    yield staged, "The mask's tiles load ahead, as the keys' do"
+            if is_plain and keys == 128 and not problem.is_uneven and problem.keys <= 3 * keys:
+                keys = max(round_up(ceil_div(problem.keys, max(ceil_div(problem.keys, keys), 1)), 16), 64)
+                if is_small and rows <= _SHORT_ROWS:
+                    short = tiles(queries=64, keys=keys, waves=4, stages=2, query_stages=2, resident=2)
+                    yield short, "Jobs are so short that one block should work while another starts"
             is_large = rows >= _LONG_ROWS and problem.sequences * problem.heads * rows >= _LONG_ROWS * multiprocessors
             if is_large and is_small and is_plain and not problem.rescores:
                 tall = tiles(queries=192, keys=keys, waves=12, stages=3, query_stages=2)
                 yield tall, "The softmax sets the pace, and a third group of waves hides more of it"
-            deep = tiles(queries=128, keys=keys, waves=8, stages=3, query_stages=2)
-            yield deep, "Small heads have short jobs, so the next one's queries load early"
+            for stages in (3, 2):
+                deep = tiles(queries=128, keys=keys, waves=8, stages=stages, query_stages=2)
+                yield deep, "Two groups of waves take turns, and the next job's queries load early"
             for n in (keys, 64):
                 yield tiles(queries=128, keys=n, waves=8, stages=2), "Two groups of waves take turns"
         yield from ((tiles(queries=64, keys=n, waves=4, stages=2), _FITS) for n in (64, 32, 16))
@@ -173,11 +240,29 @@ def _forward_tilings(
                 yield tiles(queries=128, keys=n, waves=4), "Two blocks of rows to a wave halve its reads of keys"
         if head + value <= 2 * _USUAL_HEAD:
             yield tiles(queries=64, keys=64, waves=4), _FITS
+    if is_float and target.persistent_blocks and rows > FEW_ROWS and is_plain:
+        for queries in (256, 128)[not is_small or rows < _LONG_ROWS :]:
+            yield tiles(queries=queries, keys=32, waves=8, stages=2), _ALONE
     if not is_float and not target.bulky_operands:
         yield tiles(queries=64, keys=32, waves=4), _FITS
     yield from ((tiles(queries=_WAVE_ROWS * waves, keys=16, waves=waves), _FITS) for waves in (4, 2, 1))
     if is_float and not target.persistent_blocks:
         yield tiles(queries=64, keys=16, waves=4, query_stages=0), "Queries are read where they lie, to leave room"
+
+
+def _latent_tilings(target: Target, problem: Problem, rows: int) -> Iterator[tuple[ForwardTiles, str]]:
+    is_wide = target.asynchronous_products and problem.dtype.itemsize == 2
+    sides = power_of_two_from(ceil_div(problem.value_size, _WIDE_HEAD if is_wide else _USUAL_HEAD))
+    value = round_up(ceil_div(problem.value_size, sides), _SMALL_HEAD)
+    tiles = functools.partial(ForwardTiles, max(round_up(problem.head_size, _SMALL_HEAD), sides * value), value)
+    if sides > (2 if is_wide else 4):
+        return
+    stage_counts = (4, 3, 2) if is_wide else _stage_counts(target)[::-1]
+    for waves, keys, stages in itertools.product(
+        (4,) if is_wide else (2, 1) if rows > _WAVE_ROWS else (1,), (64, 32) if is_wide else (32, 16), stage_counts
+    ):
+        shared = tiles(queries=_WAVE_ROWS * waves, keys=keys, waves=waves, stages=stages, sides=sides)
+        yield shared, "The values are in the keys' tile, which teams share"
 
 
 def _is_crowded(target: Target, head_size: int, most: int) -> bool:
@@ -197,19 +282,36 @@ def _with_held_queries(
             )
 
 
-def _backward_tilings(target: Target, problem: Problem) -> Iterator[tuple[BackwardTiles, str]]:
+def _backward_tilings(target: Target, problem: Problem, repeatable: bool) -> Iterator[tuple[BackwardTiles, str]]:
     """The best first, each with its reason."""
     is_float, is_plain = problem.dtype.itemsize == 4, not problem.has_costly_scores
-    head = max(power_of_two_from(max(problem.head_size, problem.value_size)), _SMALL_HEAD)
+    head = round_up(max(problem.head_size, problem.value_size), _SMALL_HEAD)
     width = min(head, _SMALL_HEAD if _is_crowded(target, head, _USUAL_HEAD) or is_float else _USUAL_HEAD)
-    tiles = functools.partial(BackwardTiles, head, slice=width)
+
+    def tiles(most: int = width, **rest: Any) -> BackwardTiles:
+        """With slices of at most that many columns."""
+        slices = ceil_div(head, most)
+        of_key, of_value = (round_up(ceil_div(n, slices), _SMALL_HEAD) for n in (problem.head_size, problem.value_size))
+        return BackwardTiles(slices * of_key, of_key, value_slice=None if of_value == of_key else of_value, **rest)
 
     if target.asynchronous_products and not is_float:
+        is_light = problem.options.softcap == 0 and (problem.extras.mask is None or problem.has_matrix_mask)
+        in_turns = functools.partial(tiles, keys=128, waves=8, query_stages=2, buffers=2)
+        if head == _USUAL_HEAD + _SMALL_HEAD and problem.value_size <= _USUAL_HEAD and is_plain and not repeatable:
+            yield in_turns(head, queries=64, piece=_SMALL_HEAD), "With dQ in pieces, the sums fit without slices"
+        if _USUAL_HEAD < head <= _WIDE_HEAD and is_plain:
+            across = BackwardTiles(_WIDE_HEAD, _WIDE_HEAD, 64, 64, waves=8, query_stages=2, buffers=2, wave_cols=2)
+            yield across, "Two groups of waves share the keys, and each sums half of their columns"
+        if head <= _USUAL_HEAD and is_light and not is_plain:
+            staged = in_turns(queries=64, mask_stages=2 if problem.has_matrix_mask else None)
+            yield staged, "Two groups of waves take turns"
         if head <= _USUAL_HEAD and is_plain:
-            wide = tiles(queries=64 * _USUAL_HEAD // head, keys=128, waves=8, query_stages=2, buffers=2)
-            yield wide, "Two groups of waves take turns"
+            yield in_turns(queries=64 * _USUAL_HEAD // head), "Two groups of waves take turns"
         columns = width if is_plain else _SMALL_HEAD
-        yield tiles(slice=columns, queries=64, keys=64, waves=4, query_stages=2, buffers=2), _FITS
+        yield tiles(columns, queries=64, keys=64, waves=4, query_stages=2, buffers=2), _FITS
+    if is_float and target.persistent_blocks and is_plain:
+        for queries, stages in ((64, 2), (32, 2), (32, 1))[head > _SMALL_HEAD or not allows_tf32(problem.dtype) :]:
+            yield tiles(queries=queries, keys=128, waves=8, query_stages=stages, buffers=stages), _ALONE
     if not (target.bulky_operands or is_float):
         stages = 1 if target.prefetches_in_registers else 2
         if target.wave_size == 64 and is_plain:
@@ -227,6 +329,8 @@ def _backward_tilings(target: Target, problem: Problem) -> Iterator[tuple[Backwa
     yield from ((tiles(queries=16, keys=_WAVE_ROWS * waves, waves=waves), _FITS) for waves in (4, 2, 1))
     if is_float and not target.persistent_blocks:
         yield tiles(queries=16, keys=64, waves=4, key_stages=0), "Keys are read where they lie, to leave room"
+        if problem.head_size == problem.value_size == LARGEST_BACKWARD_HEAD:
+            yield tiles(queries=16, keys=64, waves=4, key_stages=0, query_stages=0), "So are the queries"
 
 
 def _stage_counts(target: Target) -> tuple[int, ...]:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import torch
 
 from portakern.ops import checks
-from portakern.ops.attention.options import Extras, by_name
+from portakern.ops.attention.options import Extras, Scales, by_name
 
-LARGEST_HEAD, LARGEST_BACKWARD_HEAD = 512, 256
+LARGEST_HEAD, LARGEST_BACKWARD_HEAD = 576, 512
 PAGE_GRAIN = 16
 _LONGEST = 2**29  # a position plus a window must fit in 32 bits
+_NO_SCALES = Scales()
 
 
-def check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras) -> None:
+def check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, scales: Scales = _NO_SCALES) -> None:
     packed, paged = extras.cu_seqlens_q is not None, extras.block_table is not None
     _check_combination(extras)
     checks.tensor("q", q, checks.FLOATS)
     checks.rank("q", q, ("total", "H", "D") if packed else ("B", "Tq", "H", "D"))
     leading = ("pages", "page_size") if paged else ("total",) if packed else ("B", "Tk")
+    checks.tensor("k", k, (q.dtype, *checks.BYTES))
+    checks.tensor("v", v, (k.dtype,))
     for name, tensor, last in (("k", k, "D"), ("v", v, "Dv")):
-        checks.tensor(name, tensor, (q.dtype,))
         checks.rank(name, tensor, (*leading, "Hkv", last))
     sequences = _check_indices(q, extras)
 
@@ -47,7 +49,18 @@ def check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras) -> 
     ):
         if per_head is not None and list(per_head.shape) not in shapes:
             raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes[:2]))}, got {list(per_head.shape)}")
-    checks.same_device(q=q, k=k, v=v, **by_name(extras))
+    check_scales("k", k, scales)
+    checks.same_device(q=q, k=k, v=v, **by_name(extras), k_scale=scales.k_scale, v_scale=scales.v_scale)
+
+
+def check_scales(cache_name: str, cache: torch.Tensor, scales: Scales) -> None:
+    for name, scale in zip(Scales._fields, scales, strict=True):
+        if scale is None:
+            continue
+        if cache.dtype not in checks.BYTES:
+            raise ValueError(f"{name} is for a cache in int8 or float8_e4m3fn, but {cache_name} has {cache.dtype}")
+        checks.tensor(name, scale, (torch.float32,))
+        checks.broadcasts(name, scale, cache.shape[:-1], f"{cache_name}.shape[:-1]")
 
 
 def key_rows(k: torch.Tensor, extras: Extras) -> int:

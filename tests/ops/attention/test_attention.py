@@ -128,17 +128,18 @@ def test_hidden_tiles_are_never_read(options):
     assert torch.autograd.grad(out.sum(), q)[0].isfinite().all()
 
 
-def test_tf32_only_where_torch_allows_it(device):
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_tf32_only_where_torch_allows_it(target, device):
     q, k, v = (randn(1, 70, 1, 64, device=device, dtype=torch.float32) for _ in range(3))
     truth = pk.reference.attention(q.double(), k.double(), v.double())
-    with pk.config(emulate="sm_80"):
+    with pk.config(emulate=target):
         exact = (pk.attention(q, k, v) - truth).abs().max()
         torch.set_float32_matmul_precision("high")
         try:
             relaxed = (pk.attention(q, k, v) - truth).abs().max()
         finally:
             torch.set_float32_matmul_precision("highest")
-    assert exact < 1e-6 < relaxed < 2**-11
+    assert exact < 1e-6 and 2**-15 < relaxed < 2**-11  # two bf16 terms would be closer than that
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(32, 8, 128), (12, 12, 64)])
@@ -222,7 +223,7 @@ BAD_CALLS = [
     (lambda: pk.attention(Q, Q, Q, alibi_slopes=[1.0] * 4), TypeError, "alibi_slopes must be a torch tensor"),
     (lambda: pk.attention(Q, Q, Q, kv_lens=LENGTHS[:1]), ValueError, "kv_lens must have length 2"),
     (lambda: pk.attention(Q, Q, Q, kv_lens=LENGTHS.float()), TypeError, "kv_lens must have dtype torch.int32 or"),
-    (lambda: pk.attention(*[torch.zeros(1, 1, 1, 520)] * 3), ValueError, "head sizes must be from 1 to 512"),
+    (lambda: pk.attention(*[torch.zeros(1, 1, 1, 577)] * 3), ValueError, "head sizes must be from 1 to 576"),
     (lambda: packed(cu_seqlens_k=None), ValueError, "cu_seqlens_q needs cu_seqlens_k, or block_table"),
     (lambda: packed(mask=torch.ones(4, 4)), ValueError, "mask cannot go with cu_seqlens_q"),
     (lambda: packed(OFFSETS[:2]), ValueError, "cu_seqlens_k must have length 2"),
