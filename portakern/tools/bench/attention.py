@@ -1,4 +1,4 @@
-"""Attention beside torch's SDPA, forced to FlashAttention-2 and to cuDNN."""
+"""Attention beside its peers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from portakern.ops.attention import attention
 from portakern.ops.attention.merge import merge_attention
 from portakern.runtime import settings
 from portakern.suite.accuracy import error_share
-from portakern.suite.attention_gradients import reference_results
+from portakern.tools.bench.attention_peers import peers
 from portakern.tools.bench.measure import Call, Contest, Row, SetUp, Workload, copy_of, on_the_host, sample
 from portakern.tools.bench.random_shapes import HEADS, random_size, row_of
 
@@ -26,25 +26,11 @@ BF16 = torch.bfloat16
 MIXED_LENGTHS = (8000, 37, 1200, 300, 4500, 90, 2048, 700, 6100, 15, 950, 3300, 128, 2600, 410, 2390)
 
 
-def torch_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False) -> torch.Tensor:
-    """SDPA on [B, T, H, D]."""
-    by_head = (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-    return scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=q.shape[2] != k.shape[2]).transpose(1, 2)
-
-
-def _sdpa(backend: SDPBackend, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False) -> Any:
-    with sdpa_kernel(backend):
-        return torch_attention(q, k, v, causal)
-
-
-PEERS = {
-    "FA-2": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),
-    "cuDNN": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION),
-}
-
-
-def _inputs(device: torch.device, B: int, H: int, Hkv: int, Tq: int, Tk: int, D: int) -> list[torch.Tensor]:
-    return [torch.randn(B, T, heads, D, dtype=BF16, device=device) for T, heads in ((Tq, H), (Tk, Hkv), (Tk, Hkv))]
+def _inputs(
+    device: torch.device, B: int, H: int, Hkv: int, Tq: int, Tk: int, D: int, Dv: int = 0, dtype: torch.dtype = BF16
+) -> list[torch.Tensor]:
+    shapes = (Tq, H, D), (Tk, Hkv, D), (Tk, Hkv, Dv or D)
+    return [torch.randn(B, *shape, dtype=dtype, device=device) for shape in shapes]
 
 
 def _last_head_error(out: torch.Tensor, inputs: list[torch.Tensor], **options: Any) -> float:
@@ -54,13 +40,67 @@ def _last_head_error(out: torch.Tensor, inputs: list[torch.Tensor], **options: A
 
 
 def _contest(inputs: list[torch.Tensor], **options: Any) -> Contest:
-    peers: dict[str, Call] = {name: functools.partial(peer, *inputs, **options) for name, peer in PEERS.items()}
-    return Contest(lambda: attention(*inputs, **options), peers, lambda out: _last_head_error(out, inputs, **options))
+    others: dict[str, Call] = {name: functools.partial(f, *inputs, **options) for name, f in peers(BF16).items()}
+    return Contest(lambda: attention(*inputs, **options), others, lambda out: _last_head_error(out, inputs, **options))
 
 
-def forward(device: torch.device, B: int, H: int, Hkv: int, T: int, D: int, causal: bool) -> Contest:
-    contest = _contest(_inputs(device, B, H, Hkv, T, T, D), causal=causal)
-    return dataclasses.replace(contest, operations=4 * B * H * T * T * D / (2 if causal else 1))
+class _Layer:
+    """Self-attention over T tokens. A `bias` is an additive mask of [1, H, T, T]."""
+
+    def __init__(
+        self, device: torch.device, B: int, H: int, Hkv: int, T: int, D: int, causal: bool, Dv: int = 0,
+        floats: str = "bf16", bias: bool = False, dropout_p: float = 0.0,
+    ) -> None:  # fmt: skip
+        self.inputs = _inputs(device, B, H, Hkv, T, T, D, Dv, BF16 if floats == "bf16" else torch.float32)
+        mask = torch.randn(1, H, T, T, dtype=self.inputs[0].dtype, device=device) if bias else None
+        self.options: dict[str, Any] = {"causal": causal}
+        self.options |= ({"mask": mask} if bias else {}) | ({"dropout_p": dropout_p} if dropout_p else {})
+        self.peers = peers(self.inputs[0].dtype, **self.options)
+        self.pairs = B * H * T * T / (2 if causal else 1)
+        self._precision = "high" if floats == "tf32" else "highest"
+
+    def run(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision(self._precision)
+        try:
+            return function(*args, **options)
+        finally:
+            torch.set_float32_matmul_precision(before)
+
+    def attend(self, function: Callable[..., Any], **more: Any) -> Any:
+        if "dropout_p" in self.options:
+            torch.manual_seed(0)
+        return self.run(function, *self.inputs, **self.options, **more)
+
+    def checked(self, x: torch.Tensor) -> torch.Tensor:
+        """One sequence's group of heads: the last, or with dropout the first, as its mask goes by their numbers."""
+        heads = x.shape[2] // self.inputs[1].shape[2]
+        return x[:1, :, :heads] if "dropout_p" in self.options else x[-1:, :, -heads:]
+
+    def expected(self, dtype: torch.dtype, upstream: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
+        """That part of the twin's output, or with `upstream` of its gradients."""
+        leaves = [self.checked(x).detach().to(dtype).requires_grad_(upstream is not None) for x in self.inputs]
+        options = dict(self.options)
+        if "mask" in options:
+            options["mask"] = self.checked(options["mask"].transpose(1, 2)).transpose(1, 2).to(dtype)
+        torch.manual_seed(0)
+        out = self.run(reference.attention, *leaves, **options)
+        if upstream is None:
+            return (out,)
+        return self.run(torch.autograd.grad, out, leaves, self.checked(upstream).to(dtype))
+
+    def error(self, results: Sequence[torch.Tensor], upstream: torch.Tensor | None = None) -> float:
+        expected = (self.expected(dtype, upstream) for dtype in (torch.float64, self.inputs[0].dtype))
+        compared = zip(map(self.checked, results), *expected, strict=True)
+        return max(error_share(ours, truth, usual, 2 if upstream is None else 3) for ours, truth, usual in compared)
+
+
+def forward(device: torch.device, *sizes: Any, **shape: Any) -> Contest:
+    layer = _Layer(device, *sizes, **shape)
+    _, k, v = layer.inputs
+    others: dict[str, Call] = {name: functools.partial(layer.attend, peer) for name, peer in layer.peers.items()}
+    operations = 2 * layer.pairs * (k.shape[-1] + v.shape[-1])
+    return Contest(lambda: layer.attend(attention), others, lambda out: layer.error([out]), operations=operations)
 
 
 def held_back(device: torch.device, config: dict[str, Any], **shape: Any) -> Contest:
@@ -73,25 +113,22 @@ def held_back(device: torch.device, config: dict[str, Any], **shape: Any) -> Con
     return dataclasses.replace(contest, ours=ours, peers={"FA-2": contest.peers["FA-2"]})
 
 
-def backward(device: torch.device, B: int, H: int, Hkv: int, T: int, D: int, causal: bool) -> Contest:
-    inputs = [x.requires_grad_() for x in _inputs(device, B, H, Hkv, T, T, D)]
-    upstream = torch.randn_like(inputs[0])
+def backward(device: torch.device, *sizes: Any, deterministic: bool = False, **shape: Any) -> Contest:
+    """The peers are never deterministic."""
+    layer = _Layer(device, *sizes, **shape)
+    q, k, v = (x.requires_grad_() for x in layer.inputs)
+    upstream = torch.randn(*q.shape[:-1], v.shape[-1], dtype=q.dtype, device=device)
 
-    def differentiating(attend: Callable[..., torch.Tensor]) -> Call:
-        out = functools.cache(lambda: attend(*inputs, causal=causal))
-        return lambda: torch.autograd.grad(out(), inputs, upstream, retain_graph=True)
+    def differentiating(attend: Callable[..., torch.Tensor], **more: Any) -> Call:
+        out = functools.cache(lambda: layer.attend(attend, **more))
+        return lambda: layer.run(torch.autograd.grad, out(), layer.inputs, upstream, retain_graph=True)
 
-    def error(gradients: Any) -> float:
-        def last_group(q: Any, k: Any, v: Any) -> list[torch.Tensor]:
-            return [q[-1:, :, -(H // Hkv) :], k[-1:, :, -1:], v[-1:, :, -1:]]
-
-        own = (last_group(*inputs), upstream[-1:, :, -(H // Hkv) :])
-        expected = (reference_results(*own, dtype, causal)[1:] for dtype in (torch.float64, BF16))
-        compared = zip(last_group(*gradients), *expected, strict=True)
-        return max(error_share(ours, truth, baseline, 3) for ours, truth, baseline in compared)
-
-    peers = {name: differentiating(peer) for name, peer in PEERS.items()}
-    return Contest(differentiating(attention), peers, error, operations=10 * B * H * T * T * D / (2 if causal else 1))
+    return Contest(
+        differentiating(attention, deterministic=deterministic),
+        {name: differentiating(peer) for name, peer in layer.peers.items()},
+        lambda gradients: layer.error(gradients, upstream),
+        operations=2 * layer.pairs * (3 * k.shape[-1] + 2 * v.shape[-1]),
+    )
 
 
 def decode(
@@ -195,6 +232,19 @@ SHAPES = (
     (2, 32, 8, 8192, 128, True),
     (4, 16, 16, 4096, 128, False),
 )
+_USUAL = {"B": 4, "H": 16, "Hkv": 16, "T": 4096, "D": 128, "causal": True}
+_GPT2 = {"B": 16, "H": 12, "Hkv": 12, "T": 1024, "D": 64, "causal": True}
+OTHER_CASES: tuple[tuple[str, dict[str, Any], tuple[Callable[..., Contest], ...]], ...] = (
+    ("B2 H32 T4096 D192 Dv128 causal", {**_USUAL, "B": 2, "H": 32, "Hkv": 32, "D": 192, "Dv": 128}, (backward,)),
+    ("B2 H16 Hkv8 T4096 D256 causal", {**_USUAL, "B": 2, "Hkv": 8, "D": 256}, (backward,)),
+    ("B3 H28 Hkv4 T3000 D128 causal", {**_USUAL, "B": 3, "H": 28, "Hkv": 4, "T": 3000}, (backward,)),
+    ("B4 H16 T4096 D128, a bias of [1,H,T,T]", {**_USUAL, "causal": False, "bias": True}, (forward, backward)),
+    ("B4 H16 T4096 D128 causal, dropout 0.1", {**_USUAL, "dropout_p": 0.1}, (backward,)),
+    ("B4 H16 T4096 D128 causal, deterministic", {**_USUAL, "deterministic": True}, (backward,)),
+    ("B256 H12 T197 D64", {**_GPT2, "B": 256, "T": 197, "causal": False}, (forward,)),
+    ("B32 H16 T729 D72", {**_USUAL, "B": 32, "T": 729, "D": 72, "causal": False}, (forward,)),
+    *((f"B16 H12 T1024 D64 causal, {x}", {**_GPT2, "floats": x}, (forward, backward)) for x in ("fp32", "tf32")),
+)
 DECODE_SHAPES = ((1, 32768), (32, 4096))
 
 
@@ -212,6 +262,11 @@ def _rows(table: str, set_up: Callable[..., Contest], **extra: Any) -> list[Row]
 ROWS = [
     *_rows("attention forward", forward),
     *_rows("attention backward", backward),
+    *(
+        Row(f"attention {contest.__name__}, other cases", label, functools.partial(contest, **shape))
+        for label, shape, contests in OTHER_CASES
+        for contest in contests
+    ),
     *(
         Row(table, f"B{B} H32 Hkv8 Tk{Tk} D128", functools.partial(decode, B=B, Tk=Tk, page_size=page_size))
         for table, page_size in (("decode", 0), ("decode, pages of 16", 16))
@@ -241,7 +296,14 @@ def random_row(chance: random.Random) -> Row:
         Tk = random_size(chance, 512, 65536)
         return row_of("decode", decode, {"B": random_size(chance, 1, min(2**17 // Tk, 128)), "Tk": Tk, **heads})
     T = random_size(chance, 256, 8192)
-    shape = {"B": random_size(chance, 1, 2**14 // T), "T": T, **heads, "causal": chance.random() < 0.75}
+    shape: dict[str, Any] = {"B": random_size(chance, 1, 2**14 // T), "T": T, **heads, "causal": chance.random() < 0.75}
+    unusual: tuple[dict[str, Any], ...] = (
+        {"D": 192, "Dv": 128},
+        {"dropout_p": 0.1},
+        {"bias": True, "causal": False, "T": min(T, 2048)},
+        *({"floats": floats, "D": min(shape["D"], 128)} for floats in ("fp32", "tf32")),
+    )
+    shape |= chance.choice(unusual) if chance.random() < 0.4 else {}
     return row_of(f"attention {kind}", {"forward": forward, "backward": backward}[kind], shape)
 
 

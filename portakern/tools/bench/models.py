@@ -17,7 +17,7 @@ from portakern.ops.attention import attention
 from portakern.ops.softmax import cross_entropy
 from portakern.suite.accuracy import Mismatch, error_share
 from portakern.tools.bench import networks
-from portakern.tools.bench.attention import torch_attention
+from portakern.tools.bench.attention_peers import torch_attention
 from portakern.tools.bench.measure import Call, Contest, Row
 
 _CHECKED_TOKENS = 256  # the first ones, which depend on no others
