@@ -1,8 +1,9 @@
 // The gradient of softmax and log-softmax. The first input is their result y, and the second its gradient.
 //
-// Config: that of sweep.h and causal.h; log; masked.
+// Config: that of causal.h, and of sweep.h or, if in_strips, of strip.h; log; masked.
 #pragma once
 #include "softmax/causal.h"
+#include "softmax/strip.h"
 #include "softmax/sweep.h"
 
 namespace softmax {
@@ -31,6 +32,7 @@ template <class C> struct SoftmaxGradient {
   }
 };
 
-template <class C> using Backward = Sweep<C, SoftmaxGradient<C>>;
+template <class C>
+using Backward = pk::Select<C::in_strips, Strip<C, SoftmaxGradient<C>>, Sweep<C, SoftmaxGradient<C>>>;
 
 }  // namespace softmax

@@ -1,8 +1,9 @@
 // Softmax and log-softmax. The first input is x, and the second, if any, the mask.
 //
-// Config: that of sweep.h and causal.h; log; scaled.
+// Config: that of causal.h, and of sweep.h or, if in_strips, of strip.h; log; scaled.
 #pragma once
 #include "softmax/causal.h"
+#include "softmax/strip.h"
 #include "softmax/sweep.h"
 
 namespace softmax {
@@ -41,6 +42,7 @@ template <class C> struct Softmax {
   }
 };
 
-template <class C> using Forward = Sweep<C, Softmax<C>>;
+template <class C>
+using Forward = pk::Select<C::in_strips, Strip<C, Softmax<C>>, Sweep<C, Softmax<C>>>;
 
 }  // namespace softmax

@@ -32,9 +32,9 @@ template <class C> struct Place {
   int row_in_block, lane, lanes, part, parts;
   bool exists;
 
-  PK_DEVICE explicit Place(const Rows<C>& all)
+  PK_DEVICE explicit Place(const Rows<C>& all, pk::uint32 block = pk::block_index(),
+                           pk::uint32 thread = pk::thread_index())
       : lanes(1 << all.log2_lanes), parts(C::cluster > 1 || !C::split ? C::cluster : all.parts) {
-    const pk::uint32 block = pk::block_index(), thread = pk::thread_index();
     row_in_block = C::across ? thread & ((1 << all.log2_rows) - 1) : thread >> all.log2_lanes;
     lane = C::across ? thread >> all.log2_rows : thread & (lanes - 1);
     part = block % parts;

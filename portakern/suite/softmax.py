@@ -90,6 +90,15 @@ def other_dimensions(trial: Trial, dim: int, shape: tuple[int, ...] = (5, 33, 12
     compare(trial, trial.normal(*shape, dtype=FP32), dim)
 
 
+def strips(trial: Trial, dtype: torch.dtype, shape: tuple[int, int, int]) -> None:
+    """Along the middle, where neighbouring rows fill vectors. What one row holds must not reach the next."""
+    x, shows = trial.normal(*shape, dtype=dtype, scale=3), trial.normal(*shape[1:], dtype=FP32) > -0.5
+    trial.compare_gradients(log_softmax, x, 1)
+    x[0, :, 0], x[0, 0, 1], x[-1, :-1, 2], shows[:, 3] = -torch.inf, torch.nan, -torch.inf, False
+    compare(trial, x, 1)
+    compare(trial, x, 1, mask=shows, scale=0.5)
+
+
 def views(trial: Trial) -> None:
     x = trial.normal(6, 4, 100, dtype=BF16)
     for view in (x.flatten()[1:1201].view(12, 100), x[:, :, 3:70], x[:, 1:3], x[..., ::2], x[:1].expand(3, 4, 100)):
@@ -184,6 +193,10 @@ CASES.add(gradients, Scale.FULL, dtype=FP32, shape=(1, 600001))
 CASES.add(gradients, Scale.FULL, dtype=FP32, shape=(9, 333), cast=BF16)
 CASES.add(gradients, Scale.FULL, dtype=BF16, shape=(9000, 5), dim=0)
 CASES.add(other_dimensions, Scale.FULL, dim=1, shape=(9, 3000, 40))
+for _dtype, _shape in zip(
+    itertools.cycle(FLOATS), ((3, 2, 2056), (2, 1000, 40), (70, 128, 4), (2, 21, 136), (3, 2100, 48))
+):
+    CASES.add(strips, Scale.FULL, dtype=_dtype, shape=_shape)
 CASES.add(non_finite_rows, Scale.FULL, dtype=FP16, width=77, log=True)
 for _dim, (_Tq, _Tk) in itertools.product((0, 1, 2), ((37, 20), (20, 37))):
     CASES.add(causal, Scale.FULL, dtype=FP32, Tq=_Tq, Tk=_Tk, dim=_dim)

@@ -14,6 +14,9 @@ _LINE_RUNS = 8  # a long row starts up to this many runs into its first batch
 _LEAST_PART_BYTES = 16 * KIB  # a smaller part is done before the blocks have talked
 _RESERVED_BYTES = 2 * KIB  # of each block's shared memory, for its summaries and for the driver
 _SUMMARY_BYTES = 12
+_STRIP_RUNS = 8  # that a lane holds, of all inputs together
+_DEEP_STRIP = 128  # elements in a row; beyond that a lane holds twice as many runs, so that the strip stays wide
+_NARROWEST_STRIP, _WIDEST_SHARED_STRIP = 2, 16  # vectors; no wave has fewer lanes than the latter
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,17 @@ class Sharing:
     kept: int = 0  # batches in shared memory
     thread_bound: int = _MOST_THREADS
     resident: int = 1
+    strips: int = 0  # in a block, each with that many threads, if a run is of neighbouring rows
 
     @property
     def edges(self) -> int:
         """The single elements that a lane may have to take at each end of a row."""
         return ceil_div(self.width - 1, self.lanes) if self.ragged else 0
+
+    def exchanged_bytes(self, target: Target) -> int:
+        """In strips: two floats for each of a block's rows, from each wave that has a share of it."""
+        waves = self.threads // target.wave_size
+        return 8 * waves * self.threads // self.lanes * self.width if waves > 1 and self.lanes > 1 else 0
 
 
 def choose(shape: Shape, target: Target, multiprocessors: int, most_threads: int) -> Sharing:
@@ -104,6 +113,25 @@ def _across(shape: Shape, target: Target, multiprocessors: int, threads: int) ->
     parts = min(ceil_div(4 * multiprocessors, strips), batches // 2)
     sharing = Sharing(1, runs, lanes, threads, long=batches > 1, across=True, thread_bound=_USUAL_THREADS, resident=3)
     return replace(sharing, parts=parts) if parts > 2 else _keeping(sharing, shape, target)
+
+
+def in_strips(shape: Shape, target: Target, multiprocessors: int, most_threads: int) -> Sharing | None:
+    """For rows that lie side by side in whole vectors. None if they are so few and long that blocks must share them."""
+    block, side_by_side = min(_USUAL_THREADS, most_threads), power_of_two_from(shape.neighbours // shape.width)
+    most_runs = _STRIP_RUNS * (1 if shape.size <= _DEEP_STRIP else 2) // shape.inputs
+    lanes, across = power_of_two_from(ceil_div(shape.size, most_runs)), _WIDEST_SHARED_STRIP
+    if side_by_side < _LINE_RUNS:  # then a row's own lanes fill the sectors of a cache line, from one wave
+        lanes, across = max(lanes, min(power_of_two_from(shape.size), _LEAST_LANES // side_by_side)), side_by_side
+    threads = min(max(lanes * across, target.wave_size), block)
+    lanes = min(lanes, threads // min(side_by_side, _NARROWEST_STRIP))
+    runs = min(max(power_of_two_from(ceil_div(shape.size, lanes)), 2), most_runs)
+    batches = ceil_div(shape.size, lanes * runs)
+    if batches > 2 and shape.rows // shape.width * lanes < multiprocessors * threads:
+        return None
+    return Sharing(
+        shape.width, runs, lanes, threads, long=batches > 1, across=True, thread_bound=_USUAL_THREADS,
+        resident=2 if runs * shape.inputs > _RUNS else 4, strips=block // threads if threads == target.wave_size else 1,
+    )  # fmt: skip
 
 
 def _batch_bytes(sharing: Sharing, shape: Shape) -> int:

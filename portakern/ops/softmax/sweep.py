@@ -1,4 +1,4 @@
-"""Plans the launches of a kernel that is built on kernels/softmax/sweep.h."""
+"""Plans the launches of a kernel that is built on kernels/softmax/sweep.h or strip.h."""
 
 from __future__ import annotations
 
@@ -51,12 +51,16 @@ def launch(
         summarises=summarises,
         writes=writes,
     )
-    shared = sharing.choose(shape, site.target, site.device.multiprocessors, site.device.most_threads)
+    limits = site.target, site.device.multiprocessors, site.device.most_threads
+    may_take_strips = across and writes and summarises and not causal and all(_has_vectors(v, width) for v in views)
+    shared = (may_take_strips and sharing.in_strips(shape, *limits)) or sharing.choose(shape, *limits)
     tuning.explain(lambda: f"softmax {name} on {site.target.name}: {tuning.described(shared)}, for {shape}.")
 
     def in_step(view: torch.Tensor | None) -> bool:
         if view is None:
             return True
+        if shared.strips:
+            return False
         return (size == 1 or view.stride(-1) == 1) and _phases(view, shared.width) == _phases(leader, shared.width)
 
     query_dim, key_dim = causal_dims or (0, 0)
@@ -65,19 +69,36 @@ def launch(
         rank=first.dim(), first_in_step=in_step(first), second_in_step=in_step(second), causal=causal,
         query_dim=query_dim, key_dim=key_dim, width=shared.width, runs=shared.runs, edges=shared.edges,
         is_long=shared.long, across=shared.across, split=shared.parts > 1, threads=shared.thread_bound,
-        cluster=shared.parts if shared.clustered else 1, resident=shared.resident,
+        cluster=shared.parts if shared.clustered else 1, resident=shared.resident, in_strips=shared.strips > 0,
     )  # fmt: skip
     rows_in_block = shared.threads // shared.lanes
+    log2s: dict[str, Any] = {"log2_lanes": shared.lanes.bit_length() - 1, "log2_rows": rows_in_block.bit_length() - 1}
+    if shared.strips:
+        leading = [None if view is None else view[..., ::width, :] for view in (first, second, out)]
+        plan.launch(
+            templates.kernel(f"softmax/{name}", **config), first=leading[0], second=leading[1], out=leading[2],
+            rows=shape.rows // width, **log2s, parts=1, kept=0, **others, block=shared.threads * shared.strips,
+            grid=ceil_div(shape.rows // width, rows_in_block * shared.strips),
+            shared_bytes=shared.exchanged_bytes(site.target),
+        )  # fmt: skip
+        return
     is_one_launch = shared.parts == 1 or shared.clustered or not summarises
     summaries = None if is_one_launch else plan.empty((shape.rows, shared.parts, 3), torch.float32)
     for which in [_BOTH_PASSES] if is_one_launch else [_FIRST_PASS, _SECOND_PASS]:
         plan.launch(
             templates.kernel(f"softmax/{name}", **config, **{"pass": which}), first=first, second=second, out=out,
-            rows=shape.rows, log2_lanes=shared.lanes.bit_length() - 1, log2_rows=rows_in_block.bit_length() - 1,
-            parts=shared.parts, kept=shared.kept, **others, summaries=summaries,
+            rows=shape.rows, **log2s, parts=shared.parts, kept=shared.kept, **others, summaries=summaries,
             grid=ceil_div(shape.rows, rows_in_block) * shared.parts, block=shared.threads,
             shared_bytes=shared.kept * shared.threads * shared.runs * shared.width * shape.input_bytes,
         )  # fmt: skip
+
+
+def _has_vectors(view: torch.Tensor, width: int) -> bool:
+    """Whether its rows lie side by side, in aligned groups of that many."""
+    *outer, neighbours, size = view.shape
+    steps = [step for step, count in zip(view.stride(), (*outer, 1, size), strict=True) if count > 1]
+    is_aligned = all(x % width == 0 for x in (view.data_ptr() // view.itemsize, neighbours, *steps))
+    return view.stride(-2) == 1 and is_aligned
 
 
 def _phases(view: torch.Tensor, width: int) -> list[int]:
