@@ -1,4 +1,4 @@
-"""Softmax, log-softmax and cross-entropy in plain PyTorch."""
+"""Softmax, log-softmax and the cross-entropies in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -46,6 +46,27 @@ def cross_entropy(
         losses = (1 - label_smoothing) * losses + label_smoothing * surprises.mean(1)
     losses = (losses * torch.where(counts & ~known, torch.nan, 1)).masked_fill(~counts, 0)
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / counts.sum()}[reduction]
+
+
+@arrays.accepted
+def linear_cross_entropy(
+    x: Any,
+    weight: Any,
+    target: Any,
+    *,
+    bias: Any = None,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    logits = x.masked_fill((target.long() == ignore_index)[:, None], 0) @ weight.T
+    if bias is not None:
+        logits = (logits + bias).to(logits.dtype)
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+    return cross_entropy(logits, target, **options)
 
 
 def _below_top(x: torch.Tensor, dim: int) -> torch.Tensor:

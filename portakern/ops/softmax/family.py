@@ -9,6 +9,8 @@ import torch
 from portakern.ops.family import HALVES, LENGTHS, Calls, Example, Family
 from portakern.ops.plan import Plan
 from portakern.ops.softmax import api, loss, mask_gradient
+from portakern.ops.softmax.linear import api as linear
+from portakern.ops.softmax.linear import scaling
 
 BF16 = torch.bfloat16
 _VOCABULARIES = (128256, 50257)
@@ -32,6 +34,16 @@ def _cross_entropy(dtype: torch.dtype, width: int, rows: int = 4096) -> Calls:
     return call
 
 
+def _linear_cross_entropy(dtype: torch.dtype) -> Calls:
+    def call(plan: Plan) -> None:
+        x, weight = plan.empty((4096, 1024), dtype), plan.empty((_VOCABULARIES[1], 1024), dtype)
+        target, wanted = plan.empty((4096,), torch.int64), [True, True, False]
+        mean, _, dx, *_ = linear.forward(plan, x, weight, target, None, 0.0, -100, "mean", 0.0, wanted)
+        scaling.scaled(plan, dx, mean, dtype)
+
+    return call
+
+
 def _broadcast_mask(plan: Plan) -> None:
     y = plan.empty((64, 8, 128, 128), BF16)
     mask_gradient.summed(plan, y, y, -1, (1, 1, 128, 128), BF16)
@@ -44,6 +56,8 @@ def _usual_calls(plan: Plan) -> None:
         for width in _VOCABULARIES:
             _softmax(dtype, width, rows, learns=False)(plan)
             _cross_entropy(dtype, width, rows)(plan)
+    for dtype in HALVES:
+        _linear_cross_entropy(dtype)(plan)
 
 
 FAMILY = Family(
@@ -55,8 +69,10 @@ FAMILY = Family(
         "bf16 cross-entropy": Example("softmax_loss", _cross_entropy(BF16, 50257)),
         "bf16 cross-entropy backward": Example("softmax_loss_backward", _cross_entropy(BF16, 50257)),
         "bf16 broadcast mask's gradient": Example("softmax_mask_gradient", _broadcast_mask),
+        "bf16 linear cross-entropy's logits": Example("linear_loss_logits", _linear_cross_entropy(BF16), BF16),
+        "bf16 linear cross-entropy's gradient": Example("linear_loss_gradient", _linear_cross_entropy(BF16), BF16),
     },
     _usual_calls,
-    suite=["portakern.suite.softmax"],
-    bench=["portakern.tools.bench.softmax"],
+    suite=["portakern.suite.softmax", "portakern.suite.linear_loss"],
+    bench=["portakern.tools.bench.softmax", "portakern.tools.bench.linear_loss"],
 )

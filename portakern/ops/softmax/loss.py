@@ -29,7 +29,7 @@ def cross_entropy(
     """
     if checks.has_arrays(logits, target):
         return arrays.call_with_tensors(cross_entropy, **locals())
-    return _op.call(logits, target, *_parse(ignore_index, reduction, label_smoothing))[0]
+    return _op.call(logits, target, *parse(ignore_index, reduction, label_smoothing))[0]
 
 
 def _check(logits: torch.Tensor, target: torch.Tensor, *_: Any) -> None:
@@ -45,7 +45,7 @@ def _check(logits: torch.Tensor, target: torch.Tensor, *_: Any) -> None:
     checks.same_device(logits=logits, target=target)
 
 
-def _parse(ignore_index: int, reduction: str, smoothing: float) -> tuple[int, str, float]:
+def parse(ignore_index: int, reduction: str, smoothing: float) -> tuple[int, str, float]:
     # torch.compile has a symbol here, which passes for an int and cannot be asked for an attribute.
     if not isinstance(ignore_index, int) and not hasattr(ignore_index, "__index__"):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
@@ -56,8 +56,8 @@ def _parse(ignore_index: int, reduction: str, smoothing: float) -> tuple[int, st
     return operator.index(ignore_index), reduction, checks.number("label_smoothing", smoothing, 0, 1)
 
 
-def _check_values(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, *_: Any) -> None:
-    checks.values_within("target", target.long().masked_fill(target == ignore_index, 0), 0, logits.shape[1] - 1)
+def check_classes(target: torch.Tensor, ignore_index: int, classes: int) -> None:
+    checks.values_within("target", target.long().masked_fill(target == ignore_index, 0), 0, classes - 1)
 
 
 def forward(plan: Plan, logits: Any, target: Any, ignored: int, reduction: str, smoothing: float) -> tuple[Any, ...]:
@@ -68,8 +68,12 @@ def forward(plan: Plan, logits: Any, target: Any, ignored: int, reduction: str, 
         others = {"targets": target, "ignored": ignored, "smoothing": smoothing}
         others |= {"losses": losses, "counts": counts, "statistics": statistics}
         sweep.launch(plan, "loss", (logits, None, None), 1, others, {"target": target.dtype, "smoothed": smoothing > 0})
+    return *reduced(plan, losses, counts, reduction), statistics
 
-    stages = [()] if rows <= _ONE_BLOCK_ADDS else [(ceil_div(rows, _TERMS_PER_BLOCK),), ()]
+
+def reduced(plan: Plan, losses: Any, counts: Any, reduction: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The loss and the count, from each row's."""
+    stages = [()] if len(losses) <= _ONE_BLOCK_ADDS else [(ceil_div(len(losses), _TERMS_PER_BLOCK),), ()]
     for shape in stages if reduction != "none" else []:
         loss_sums, count_sums = (plan.empty(shape, torch.float32) for _ in range(2))
         plan.launch(
@@ -77,13 +81,13 @@ def forward(plan: Plan, logits: Any, target: Any, ignored: int, reduction: str, 
             count_sums=count_sums, size=len(losses), averages=reduction == "mean" and not shape, grid=shape or 1,
         )  # fmt: skip
         losses, counts = loss_sums, count_sums
-    return losses, counts, statistics
+    return losses, counts
 
 
 def _fake(logits: torch.Tensor, target: torch.Tensor, ignore_index: int, reduction: str, smoothing: float) -> Any:
     rows = logits.shape[0]
-    reduced = (rows,) if reduction == "none" else ()
-    return tuple(logits.new_empty(shape, dtype=torch.float32) for shape in (reduced, reduced, (rows, 2)))
+    of_loss = (rows,) if reduction == "none" else ()
+    return tuple(logits.new_empty(shape, dtype=torch.float32) for shape in (of_loss, of_loss, (rows, 2)))
 
 
 def backward(
@@ -120,7 +124,7 @@ _op = Op(
     forward,
     _fake,
     check=_check,
-    check_values=_check_values,
+    check_values=lambda logits, target, ignore_index, *_: check_classes(target, ignore_index, logits.shape[1]),
     save=_save,
     differentiate=_differentiate,
 )

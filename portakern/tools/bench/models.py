@@ -14,7 +14,7 @@ from portakern import reference
 from portakern.nn import Int8Linear
 from portakern.nn.conversion import quantize_model
 from portakern.ops.attention import attention
-from portakern.ops.softmax import cross_entropy
+from portakern.ops.softmax import linear_cross_entropy
 from portakern.suite.accuracy import Mismatch, error_share
 from portakern.tools.bench import networks
 from portakern.tools.bench.attention_peers import torch_attention
@@ -29,6 +29,10 @@ def _our_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.T
 
 def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     return torch_attention(q, k, v, causal=True)
+
+
+def _stock_loss(x: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    return functional.cross_entropy(functional.linear(x, weight), target)
 
 
 def training(
@@ -60,7 +64,7 @@ def training(
 
         return step
 
-    stock_ops = (_sdpa, functional.cross_entropy)
+    stock_ops = (_sdpa, _stock_loss)
     for sequence in ids.split(1):  # in fp32, which a whole batch might not fit in
         (stock(sequence, *stock_ops) / B).backward()
     truth, baseline = judged_gradients(stock), differentiate(stock, stock, *stock_ops)
@@ -69,7 +73,7 @@ def training(
         return max(error_share(*three, factor=3) for three in zip(gradients, truth, baseline, strict=True))
 
     peers = {"compiled": stepper(stock, compiled(stock), *stock_ops), "eager": stepper(stock, stock, *stock_ops)}
-    return Contest(stepper(ours, compiled(ours), _our_attention, cross_entropy), peers, error)
+    return Contest(stepper(ours, compiled(ours), _our_attention, linear_cross_entropy), peers, error)
 
 
 def prefill(

@@ -35,11 +35,13 @@ class Gpt2(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, ids: torch.Tensor, attend: Attend, loss: Callable[..., Any]) -> torch.Tensor:
-        """The loss of predicting each token from those before it."""
+        """The loss of predicting each token from those before it. `loss` takes the last states, the head's weight and
+        the targets.
+        """
         x = functional.embedding(ids[:, :-1], self.words) + self.positions
         for layer in self.layers:
             x = layer(x, attend)
-        return loss(functional.linear(self.norm(x), self.words).flatten(0, 1), ids[:, 1:].flatten())
+        return loss(self.norm(x).flatten(0, 1), self.words, ids[:, 1:].flatten())
 
 
 class LlamaLayer(nn.Module):
