@@ -263,8 +263,6 @@ def test_other_refusals():
     x = torch.zeros(1, 4, 2, 2, 32)
     with pytest.raises(ValueError, match=r"qkv must have shape \[B, T, 3, H, D\]"):
         fa.flash_attn_qkvpacked_func(x)
-    with pytest.raises(NotImplementedError, match="return_attn_probs"):
-        fa.flash_attn_kvpacked_func(x[:, :, 0], x, dropout_p=0.1, return_attn_probs=True)
     with pytest.raises(TypeError, match="cu_seqlens_k must be a torch tensor"):
         fa.flash_attn_varlen_kvpacked_func(x[0, :, 0], x[0], torch.tensor([0, 4]), None, 4, 4)
 

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
+from portakern.flash_attn.kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
 from portakern.flash_attn.options import scoring
+from portakern.flash_attn.probabilities import signed_weights
 from portakern.ops import checks
 from portakern.ops.attention import attention
+from portakern.runtime import arrays
 
 
 def flash_attn_func(
@@ -24,7 +27,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """q is [B, Tq, H, D], and k and v are [B, Tk, Hkv, D]. With `return_attn_probs`: (out, lse, an empty tensor)."""
+    """q is [B, Tq, H, D], and k and v are [B, Tk, Hkv, D]. With `return_attn_probs`: (out, lse, the weights)."""
     options = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend((q, k, v), options, dropout_p, deterministic, return_attn_probs)
 
@@ -149,9 +152,12 @@ def _unstacked(name: str, stacked: Any, leading: tuple[str, ...]) -> tuple[Any, 
 def _attend(
     qkv: tuple[Any, ...], options: dict[str, Any], dropout_p: float, deterministic: bool, return_attn_probs: bool
 ) -> Any:
+    weights = None
     if return_attn_probs and dropout_p:
-        raise NotImplementedError("return_attn_probs cannot go with dropout_p: the dropped weights are never stored")
+        weights = arrays.call_with_tensors(signed_weights, q=qkv[0], k=qkv[1], dropout_p=dropout_p, **options)
     out, lse = attention(*qkv, **options, dropout_p=dropout_p, deterministic=deterministic, return_lse=True)
     if not return_attn_probs:
         return out
-    return out, lse, out.new_empty(0) if isinstance(out, torch.Tensor) else out.reshape(-1)[:0]
+    if weights is None:
+        weights = out.new_empty(0) if isinstance(out, torch.Tensor) else out.reshape(-1)[:0]
+    return out, lse, weights
