@@ -1,6 +1,7 @@
 // What attention's options do to a score, in the forward and the backward pass alike.
 //
-// Config: softcap, alibi, dropout; mask and its type MaskElement; mask_lists, if hidden tiles were listed;
+// Config: softcap, alibi, dropout; mask and its type MaskElement; spans and their type SpanBound;
+// mask_lists, if hidden tiles were listed;
 // scale_first, if scores are scaled and rescored before the softmax, which otherwise folds the scale into its exp2;
 // keeps_residual, if the backward pass needs what rounding took from the lse.
 #pragma once
@@ -20,6 +21,7 @@ template <class C> struct Scoring {
 
   PK_FIELDS(
     pk::Tensor<const MaskElement, 4> mask;  // [B, H, Tq, Tk]
+    pk::Tensor<const typename C::SpanBound, 3> key_spans;  // [B, Tq, 2]
     pk::Tensor<const float, 2> slopes;      // [sequences, H]
     pk::Tensor<const pk::int64, 1> seed;
     float scale, softcap, scale_over_softcap;
@@ -41,6 +43,11 @@ template <class C> struct Scoring {
 
   PK_DEVICE float masked(float score, const Sequence<C>& sequence, Pair pair) const {
     const int query = pk::min(pair.query, sequence.queries - 1), key = pk::min(pair.key, sequence.keys - 1);
+    if constexpr (C::spans) {
+      const auto begin = *key_spans.at(sequence.number, query, 0), end = *key_spans.at(sequence.number, query, 1);
+      if (key < begin || key >= end) return -pk::infinity();
+    }
+    if (!C::mask) return score;
     const float entry = float(*mask.at(sequence.number, pair.head, query, key));
     if constexpr (pk::is_same<MaskElement, bool>) return entry != 0.0f ? score : -pk::infinity();
     else return with_entry(score, entry);
@@ -92,7 +99,7 @@ template <class C> struct TileRange {
   }
 
   PK_DEVICE VisibleTile at(int n, const int* list) const {
-    if (!C::mask_lists) return {first + n, C::mask};
+    if (!C::mask_lists) return {first + n, C::mask || C::spans};
     const int entry = list[2 * (first + n) + 1];
     return {entry / 2, entry % 2 != 0};
   }

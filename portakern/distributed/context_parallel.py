@@ -19,7 +19,7 @@ from portakern.ops import autocast, checks
 from portakern.ops.attention import backward, forward, validation
 from portakern.ops.attention.api import draw_seed
 from portakern.ops.attention.merge import merge_attention
-from portakern.ops.attention.options import UNBOUNDED, Extras, Options, parse
+from portakern.ops.attention.options import UNBOUNDED, Extras, Options, joined, parse
 from portakern.ops.attention.problem import keeps_residual
 from portakern.runtime import settings
 
@@ -151,7 +151,7 @@ def _block_gradients(whole: backward.Saved, block: _Block) -> Sequence[torch.Ten
         extras = extras._replace(sinks=lse.new_full(lse.shape[1:2], -torch.inf))
     residual, lse_gradient = (None if x is None else x[..., rows] for x in (residual, lse_gradient))
     saved = q[:, rows], k[:, columns], v[:, columns], out[:, rows], lse[..., rows], residual, out_gradient[:, rows]
-    return torch.ops.portakern.attention_backward(*saved, lse_gradient, False, *extras, *options)
+    return torch.ops.portakern.attention_backward(*saved, lse_gradient, False, *joined(extras, options))
 
 
 def _add(totals: Sequence[torch.Tensor | None], terms: Sequence[torch.Tensor]) -> None:
@@ -171,7 +171,7 @@ class _Attention(torch.autograd.Function):
                 ring, step, (q.shape[1], k.shape[1]), extras, options
             ):
                 part, part_lse, _ = torch.ops.portakern.attention(
-                    q[:, rows], keys[:, columns], values[:, columns], *own_extras, *own_options
+                    q[:, rows], keys[:, columns], values[:, columns], *joined(own_extras, own_options)
                 )
                 out[:, rows], lse[..., rows] = merge_attention([out[:, rows], part.float()], [lse[..., rows], part_lse])
         out = out.to(q.dtype)

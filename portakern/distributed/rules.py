@@ -23,7 +23,7 @@ def _attention(given: Arguments) -> Layout:
     cache = by_token if given["block_table"] is None else "..h."
     names = {"q": by_token, "k": cache, "v": cache, "mask": mask, "sinks": "h", "alibi_slopes": f"{b}h"}
     names |= dict.fromkeys(("k_scale", "v_scale"), cache[:-1]) if "k_scale" in given else {}
-    names |= {"kv_lens": b, "block_table": f"{b}."}
+    names |= {"kv_lens": b, "block_table": f"{b}.", "key_spans": f"{b}.."}
     if "out_gradient" not in given:
         return Layout(names, (by_token, by_head, by_head), _with_own_seed)
     names |= dict.fromkeys(("out", "out_gradient"), by_token) | dict.fromkeys(

@@ -43,6 +43,7 @@ def attention(
     block_table: Any = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    key_spans: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
 ) -> Any:
@@ -74,12 +75,20 @@ def attention(
             if mask is None
             else mask[(None,) * (4 - mask.dim())].expand(sequences, -1, -1, -1)[n, ..., : len(keys)]
         )
+        if key_spans is not None:
+            own_mask = _within(own_mask, key_spans.expand(sequences, q.shape[1], 2)[n], len(keys))
         slopes = None if alibi_slopes is None else alibi_slopes.expand(sequences, -1)[n]
         survivors = None if seed is None else kept(seed, n, shape, dropout_p)
         out[rows], lse[rows] = _one_sequence(q[rows], keys, values, options, own_mask, sinks, slopes, survivors)
         if count is not None and count > len(keys):  # tokens were lost for want of room
             out[rows], lse[rows] = out[rows] * torch.nan, lse[rows] * torch.nan
     return (out, lse.mT) if return_lse else out
+
+
+def _within(mask: torch.Tensor | None, spans: torch.Tensor, keys: int) -> torch.Tensor:
+    key = torch.arange(keys, device=spans.device)
+    inside = (key >= spans[:, :1]) & (key < spans[:, 1:])
+    return inside if mask is None else mask & inside if mask.dtype == torch.bool else mask.where(inside, -torch.inf)
 
 
 def _true(cache: torch.Tensor, scale: Any, dtype: torch.dtype) -> torch.Tensor:

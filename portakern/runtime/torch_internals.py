@@ -91,3 +91,13 @@ def waited_for(x: torch.Tensor) -> torch.Tensor:
 def spin(cycles: int) -> None:
     """Keeps the current stream busy."""
     torch.cuda._sleep(cycles)
+
+
+def mark_static_address(x: torch.Tensor) -> None:
+    """Tells torch.compile's CUDA graphs that they may write to it where it lies."""
+    importlib.import_module("torch._dynamo").mark_static_address(x)
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Without waiting for a GPU, which then fails as it does for an index out of range."""
+    torch._assert_async(condition, message)

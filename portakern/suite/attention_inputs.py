@@ -29,12 +29,13 @@ def offsets(trial: Trial, lengths: Sequence[int], dtype: torch.dtype = torch.int
 def problem(
     trial: Trial, mask: str = "", sinks: bool = False, alibi: bool = False, packed: Sequence[int] = (),
     packed_keys: Sequence[int] = (), kv_lens: Sequence[int] = (), page: int = 0, index: torch.dtype = torch.int32,
-    cache: torch.dtype | None = None, scales: str = "tokens", latent: bool = False, **rest: Any,
+    cache: torch.dtype | None = None, scales: str = "tokens", latent: bool = False, spans: int = 0, **rest: Any,
 ) -> tuple[list[torch.Tensor], dict[str, Any]]:  # fmt: skip
     """q, k and v, and attention's options. Keys and values that are not in use hold NaN.
 
     `mask` is "bool" or "float", then the dimensions that it has in full, as in "bool:BQK". An 8-bit `cache` has
-    `scales` for its "tokens" or its "heads", or "none". A `latent` one has its values in its keys.
+    `scales` for its "tokens" or its "heads", or "none". A `latent` one has its values in its keys. `spans` are
+    chunks of that size, which see both ways, but for a few wild ones.
     """
     sizes: dict[str, Any] = {
         name: rest.pop(name) for name in ("dtype", "B", "Tq", "Tk", "H", "Hkv", "D", "Dv") if name in rest
@@ -68,6 +69,11 @@ def problem(
     if mask:
         keys = rest["block_table"].shape[1] * page if page else k.shape[1]
         rest["mask"] = _mask(trial, mask, (sequences, heads, q.shape[1], keys), q.dtype)
+    if spans:
+        shifts = torch.arange(sequences)[:, None] * 37
+        begins = (torch.arange(q.shape[1]) + shifts) // spans * spans - shifts
+        rest["key_spans"] = trial.tensor(torch.stack([begins, begins + spans], -1), index)
+        rest["key_spans"][0, :2] = trial.tensor([[9, 3], [torch.iinfo(index).min, torch.iinfo(index).max]], index)
     if sinks:
         rest["sinks"] = trial.normal(heads, dtype=FP32, scale=2)
     if alibi:

@@ -75,6 +75,11 @@ def __getattr__(name: str) -> Any:
     """These have base classes of Transformers', which `import portakern` must not import."""
     if name == "Int8Config":
         return _quantizer().Int8Config
+    if name == "Int8Cache":
+        _check_release()
+        from portakern.integrations.transformers import int8_cache
+
+        return int8_cache.Int8Cache
     if name == "ContinuousBatching":
         _check_release()
         from portakern.integrations.transformers import batching

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from portakern.integrations.transformers import packing, paged
+from portakern.integrations.transformers import packing, paged, spans
+from portakern.integrations.transformers.stand_ins import QuantizedStates, plain
 from portakern.integrations.transformers.visibility import Visibility
 from portakern.ops.attention import attention
 
@@ -25,8 +26,8 @@ _UNSUPPORTED = {
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
+    key: Any,
+    value: Any,
     attention_mask: Visibility | torch.Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -57,7 +58,12 @@ def attend(
         others.update(cu_seq_lens_q=cu_seq_lens_q, cu_seq_lens_k=cu_seq_lens_k)
         options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout_p": dropout}
         return paged.attend(module, query[0].transpose(0, 1), key, value, others, **options)[None], None
-    q, k, v, (batch, _, queries, _) = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), query.shape
+    k, v, k_scale, v_scale = key, value, None, None
+    if type(key) is QuantizedStates and type(value) is QuantizedStates:
+        k, v, k_scale, v_scale = key.codes, value.codes, key.scales.mT, value.scales.mT
+    elif type(key) is QuantizedStates or type(value) is QuantizedStates:
+        k, v = plain(key), plain(value)
+    q, k, v, (batch, _, queries, _) = query.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), query.shape
     if batch == 1 and k.shape[0] != 1:  # learnt queries
         q = q.expand(k.shape[0], -1, -1, -1)
     if (cu_seq_lens_q is None) != (cu_seq_lens_k is None):
@@ -65,6 +71,7 @@ def attend(
 
     offsets, mask, key_counts, blind = (cu_seq_lens_q, cu_seq_lens_k), None, None, None
     causal: bool | str = False
+    key_spans = None
     if isinstance(attention_mask, Visibility):
         seen = attention_mask
         if (queries, keys := k.shape[1]) != seen.shape[2:]:
@@ -72,9 +79,10 @@ def attend(
         if seen.last_packed is not None and cu_seq_lens_q is None and packing.are_token_positions(position_ids, q):
             seen = seen.packed_by(position_ids)
         if seen.used_keys != keys:
-            k, v = k[:, : seen.used_keys], v[:, : seen.used_keys]
+            k, v, k_scale, v_scale = (x if x is None else x[:, : seen.used_keys] for x in (k, v, k_scale, v_scale))
         causal, window, blind = seen.causal, seen.window, seen.blind
         mask, key_counts = _beside(q, seen.mask), _beside(q, seen.key_counts)
+        key_spans = _beside(q, seen.key_spans)
         if cu_seq_lens_q is None:
             offsets = (seen.offsets, seen.offsets)
     elif attention_mask is None:
@@ -95,7 +103,8 @@ def attend(
         function = functools.partial(_attend_packed, _beside(q, offsets[0]), _beside(q, offsets[1]))
     out = function(
         q, k, v, mask=mask, kv_lens=key_counts, causal=causal, window=window, scale=scaling, softcap=softcap,
-        sinks=s_aux, dropout_p=dropout, deterministic=deterministic,
+        sinks=s_aux, dropout_p=dropout, deterministic=deterministic, key_spans=key_spans, k_scale=k_scale,
+        v_scale=v_scale,
     )  # fmt: skip
     if blind is not None and s_aux is None:  # a sink takes all of a blind query's weight, with eager attention too
         out = _with_mean_values(out, _beside(q, blind), value)
@@ -112,13 +121,15 @@ def attend_in_batching(*arguments: Any, **options: Any) -> tuple[torch.Tensor, N
 
 
 def _attend_packed(
-    query_offsets: Any, key_offsets: Any, q: Any, k: Any, v: Any, mask: Any, kv_lens: Any, **options: Any
-) -> torch.Tensor:
+    query_offsets: Any, key_offsets: Any, q: Any, k: Any, v: Any, mask: Any, kv_lens: Any, key_spans: Any,
+    k_scale: Any, v_scale: Any, **options: Any,
+) -> torch.Tensor:  # fmt: skip
     if kv_lens is not None:
         raise NotImplementedError("cu_seq_lens_q cannot go with a static cache that is in use")
-    if mask is not None:  # which pk.attention takes only with dense batches
+    if mask is not None or key_spans is not None or k_scale is not None:  # these are for dense batches
         numbers = packing.sequence_numbers(query_offsets, q), packing.sequence_numbers(key_offsets, k)
-        return attention(q, k, v, mask=packing.kept_apart(mask, *numbers), **options)
+        key_spans = spans.overlap(key_spans, spans.of_sequences(*numbers))
+        return attention(q, k, v, mask=mask, key_spans=key_spans, k_scale=k_scale, v_scale=v_scale, **options)
     rows = (x.flatten(0, 1) for x in (q, k, v))
     return attention(*rows, cu_seqlens_q=query_offsets, cu_seqlens_k=key_offsets, **options).unflatten(0, q.shape[:2])
 

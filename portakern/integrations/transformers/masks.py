@@ -9,7 +9,7 @@ import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from portakern.integrations.transformers import NAME, packing, patterns
+from portakern.integrations.transformers import NAME, packing, patterns, spans
 from portakern.integrations.transformers.visibility import Everything, Visibility
 
 packing.look_despite_caches(NAME)  # only `register` imports this module
@@ -49,11 +49,21 @@ def build(
         blind = ~mask[:, 0].any(-1) if q_length > 1 and attention_mask is not None else None
         return Visibility(shape, False, None, kv_length, mask=mask, blind=blind, last_packed=last_packed)
 
-    if hints.get("use_vmap"):  # a pattern of the model's own, which it may go on to compute with
-        return built_by(masking_utils.eager_mask)
-    pattern = patterns.recognise(mask_function, hints.get("local_size"), kv_offset + kv_length, device)
+    is_own = hints.get("use_vmap")  # a pattern of the model's own, which it may go on to compute with
+    pattern = (
+        None if is_own else patterns.recognise(mask_function, hints.get("local_size"), kv_offset + kv_length, device)
+    )
+    if pattern is None and q_length > 1 and not torch.compiler.is_compiling():
+        window = hints.get("local_size") or getattr(hints.get("config"), "sliding_window", None)
+        pattern = patterns.recognise_blocks(mask_function, window, device)
+    if pattern is not None and pattern.table is not None:
+        positions = torch.arange(q_length, device=device) + q_offset
+        key_spans = _spans(pattern, pattern.table, positions, attention_mask) if q_length > 1 else None
+        if key_spans is not None:
+            return _within(shape, key_spans - kv_offset, _padding(attention_mask, kv_offset, kv_length), last_packed)
+        pattern = None
     if pattern is None:
-        return in_full()
+        return built_by(masking_utils.eager_mask) if is_own else in_full()
     if pattern.packed:
         if q_length != kv_length or attention_mask is not None or packing.is_captured(device):
             return in_full()
@@ -90,6 +100,29 @@ def build(
     return Visibility(shape, pattern.causal, pattern.window, used_keys, key_counts, padding, None, blind, last_packed)
 
 
+def _spans(pattern: patterns.Pattern, table: torch.Tensor, positions: torch.Tensor, attention_mask: Any) -> Any:
+    """[B, Tq, 2], in positions; None if some query's keys are not one run."""
+    if pattern.chunk:
+        return spans.in_chunks(positions, pattern.chunk, table)
+    if not _can_read(table):
+        return None
+    padding = _padding(attention_mask, 0, table.shape[1])
+    is_real = torch.ones_like(table, dtype=torch.bool) if padding is None else padding[:, 0, 0]
+    found = spans.of_blocks(table.long(), is_real)
+    if found is None:
+        return None
+    starts, ends = found[:, positions].unbind(-1)
+    begins = torch.zeros_like(ends) + (0 if pattern.window is None else positions - pattern.window[0])
+    return torch.stack([begins if pattern.window_cuts_blocks else begins.minimum(starts), ends], -1)
+
+
+def _within(shape: Any, key_spans: torch.Tensor, padding: torch.Tensor | None, last_packed: Any) -> Visibility:
+    if padding is not None and _can_read(padding) and padding.all():
+        padding = None
+    blind = None if padding is None else _see_only_padding(padding, *key_spans.unbind(-1))
+    return Visibility(shape, False, None, shape[3], None, padding, None, blind, last_packed, key_spans)
+
+
 def _padding(attention_mask: torch.Tensor | None, first: int, count: int) -> torch.Tensor | None:
     if attention_mask is None:
         return None
@@ -101,9 +134,13 @@ def _blind_queries(pattern: patterns.Pattern, padding: torch.Tensor, places: tor
     """[B, Tq], or None if every query sees a key. `places` are the queries' own among the keys."""
     keys = padding.shape[-1]
     left, right = pattern.window or (keys + len(places),) * 2
-    first, end = places - left, places + (0 if pattern.causal else right) + 1
+    return _see_only_padding(padding, places - left, places + (0 if pattern.causal else right) + 1)
+
+
+def _see_only_padding(padding: torch.Tensor, first: torch.Tensor, end: torch.Tensor) -> torch.Tensor | None:
     before = torch.nn.functional.pad(padding[:, 0, 0].cumsum(1), (1, 0))
-    blind = before[:, first.clamp(0, keys)] == before[:, end.clamp(0, keys)]
+    first, end = (before.gather(1, x.clamp(0, padding.shape[-1]).expand(len(before), -1)) for x in (first, end))
+    blind = first == end
     return None if _can_read(blind) and not blind.any() else blind
 
 

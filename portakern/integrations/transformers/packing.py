@@ -77,11 +77,3 @@ def sequence_numbers(offsets: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """[B, T], for x of [B, T, ...]."""
     tokens = torch.arange(x.shape[0] * x.shape[1], dtype=offsets.dtype, device=x.device)
     return torch.searchsorted(offsets, tokens, right=True).view(x.shape[:2])
-
-
-def kept_apart(mask: torch.Tensor | None, of_queries: torch.Tensor, of_keys: torch.Tensor) -> torch.Tensor:
-    """The mask, with the keys of other sequences hidden too, given each token's sequence number."""
-    together = of_queries[:, None, :, None] == of_keys[:, None, None]
-    if mask is None:
-        return together
-    return mask & together if mask.dtype == torch.bool else mask.masked_fill(~together, -torch.inf)

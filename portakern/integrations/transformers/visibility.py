@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from portakern.integrations.transformers import packing
+from portakern.integrations.transformers import packing, spans
+from portakern.integrations.transformers.stand_ins import StandIn
 
 _NOT_A_TENSOR = (
     "this model computes with its attention mask itself, and attn_implementation='portakern' builds none: "
@@ -28,6 +29,7 @@ class Visibility:
     offsets: torch.Tensor | None = None  # of packed sequences, in the batch's rows laid end to end
     blind: torch.Tensor | None = None  # bool [B, Tq]: the padding tokens that see no key
     last_packed: list[Any] | None = None  # what `packed_by` was given and found; None if the batch cannot be packed
+    key_spans: torch.Tensor | None = None  # [B, Tq, 2]: for chunks and blocks
 
     ndim = 4  # which tells Transformers that a mask is finished
 
@@ -51,7 +53,8 @@ class Visibility:
         if numbers is None:
             return None
         if packing.is_captured(numbers.device):
-            return replace(self, mask=packing.kept_apart(self.mask, numbers, numbers), last_packed=None)
+            own = spans.overlap(self.key_spans, spans.of_sequences(numbers, numbers))
+            return replace(self, key_spans=own, last_packed=None)
         return replace(self, offsets=packing.offsets_of(numbers.diff() == 0), last_packed=None)
 
     def __eq__(self, other: Any) -> Any:
@@ -75,7 +78,7 @@ class Visibility:
 
 
 @dataclass(frozen=True, eq=False)
-class Everything(Visibility):
+class Everything(StandIn, Visibility):
     """Every query sees every key.
 
     Other implementations get None for this, and guess from the layer whether it is causal. Layers with attention of
@@ -88,20 +91,5 @@ class Everything(Visibility):
     def resized(self, queries: int, keys: int) -> Visibility:
         return Visibility((self.shape[0], 1, queries, keys), False, None, keys)
 
-    def zeros(self) -> torch.Tensor:
+    def tensor(self) -> torch.Tensor:
         return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
-
-    def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name) if name.startswith("_") else getattr(self.zeros(), name)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.zeros()[index]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def plain(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return type(value)(map(plain, value))
-            return value.zeros() if isinstance(value, Everything) else value
-
-        return func(*plain(args), **{name: plain(value) for name, value in (kwargs or {}).items()})

@@ -9,7 +9,7 @@ import torch
 from portakern.ops import autocast, checks
 from portakern.ops.attention import backward, forward, validation
 from portakern.ops.attention import options as parsing
-from portakern.ops.attention.options import Extras, Options, Scales
+from portakern.ops.attention.options import Scales
 from portakern.ops.attention.problem import allows_tf32, keeps_residual
 from portakern.ops.op import Op
 from portakern.ops.plan import Plan
@@ -37,6 +37,7 @@ def attention(
     block_table: Any = None,
     return_lse: bool = False,
     deterministic: bool = False,
+    key_spans: Any = None,
     k_scale: Any = None,
     v_scale: Any = None,
 ) -> Any:
@@ -58,6 +59,7 @@ def attention(
         block_table: [B, max_pages]; k and v are then [pages, page_size, Hkv, D].
         return_lse: also return each query's log-sum-exp, fp32 [B, H, Tq].
         deterministic: the backward pass repeats its bits, as under `torch.use_deterministic_algorithms(True)`.
+        key_spans: [B, Tq, 2]; a query sees only keys from its first number up to, and not with, its second.
         k_scale, v_scale: for k and v in int8 or float8_e4m3fn; fp32, and broadcast to k.shape[:-1]. The true key is
             k * k_scale.
 
@@ -65,13 +67,14 @@ def attention(
         [B, Tq, H, Dv]. A query that sees no key gives zeros, and a log-sum-exp of -inf.
     """
     if checks.has_arrays(
-        q, k, v, mask, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table, k_scale, v_scale
-    ):
+        q, k, v, mask, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table, key_spans, k_scale,
+        v_scale,
+    ):  # fmt: skip
         return arrays.call_with_tensors(
             attention, q=q, k=k, v=v, causal=causal, scale=scale, window=window, mask=mask, softcap=softcap,
             sinks=sinks, alibi_slopes=alibi_slopes, dropout_p=dropout_p, cu_seqlens_q=cu_seqlens_q,
             cu_seqlens_k=cu_seqlens_k, kv_lens=kv_lens, block_table=block_table, return_lse=return_lse,
-            deterministic=deterministic, k_scale=k_scale, v_scale=v_scale,
+            deterministic=deterministic, key_spans=key_spans, k_scale=k_scale, v_scale=v_scale,
         )  # fmt: skip
 
     options = parsing.parse(causal, scale, window, softcap, dropout_p, deterministic)
@@ -86,8 +89,8 @@ def attention(
         seed = draw_seed(q.device)
 
     out, lse, _ = _op.call(
-        q, k, v, mask, sinks, alibi_slopes, seed, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table, *options, k_scale,
-        v_scale,
+        q, k, v, mask, sinks, alibi_slopes, seed, cu_seqlens_q, cu_seqlens_k, kv_lens, block_table, *options, key_spans,
+        k_scale, v_scale,
     )  # fmt: skip
     return (out, lse) if return_lse else out
 
@@ -137,12 +140,12 @@ def _fake_backward(*arguments: Any) -> Any:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    tensors, (out, lse, residual) = 3 + len(Extras._fields), output
+    out, lse, residual = output
     if residual is not None:
         ctx.mark_non_differentiable(residual)
         residual = residual if keeps_residual(inputs[0], inputs[3]) else None
-    ctx.options = inputs[tensors : tensors + len(Options._fields)]
-    ctx.save_for_backward(out, lse, residual, *inputs[:tensors])
+    extras, ctx.options = parsing.split(inputs[3:])
+    ctx.save_for_backward(out, lse, residual, *inputs[:3], *extras)
     ctx.set_materialize_grads(False)
 
 
@@ -150,7 +153,7 @@ def _differentiate(ctx: Any, out_gradient: Any, lse_gradient: Any, _: Any) -> tu
     (out, lse, residual, q, k, v, *extras), wanted = ctx.saved_tensors, ctx.needs_input_grad
     out_gradient = torch.zeros_like(out) if out_gradient is None else out_gradient
     dq, dk, dv, mask, sinks = _backward_op.call(
-        q, k, v, out, lse, residual, out_gradient, lse_gradient, wanted[3], *extras, *ctx.options
+        q, k, v, out, lse, residual, out_gradient, lse_gradient, wanted[3], *parsing.joined(extras, ctx.options)
     )
     return dq, dk, dv, mask if wanted[3] else None, sinks if wanted[4] else None, *(None,) * (len(wanted) - 5)
 

@@ -1,4 +1,4 @@
-"""Finds which tiles a mask leaves visible, so that the kernels skip the others."""
+"""Finds which tiles a mask and key spans leave visible, so that the kernels skip the others."""
 
 from __future__ import annotations
 
@@ -16,14 +16,17 @@ def visible_tiles(
     plan: Plan, problem: Problem, queries: int, keys: int, group: int = 1, keeps_keys: bool = False
 ) -> torch.Tensor:
     """For jobs that keep a tile of queries, or with `keeps_keys` one of keys, and serve `group` heads."""
-    assert problem.extras.mask is not None
-    mask = problem.expanded(problem.extras.mask)
-    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]  # what repeats is looked at once
-    own_group = min(group, mask.shape[1])
-    states = plan.empty(tuple(map(ceil_div, mask.shape, (1, own_group, queries, keys))), torch.uint8)
+    mask, spans = problem.extras.mask, problem.key_spans()
+    if mask is not None:
+        mask = problem.expanded(mask)
+        mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]  # what repeats is looked at once
+    heads = 1 if mask is None else mask.shape[1]
+    shape = mask.shape if spans is None and mask is not None else (problem.batch, heads, problem.queries, problem.keys)
+    own_group = min(group, heads)
+    states = plan.empty(tuple(map(ceil_div, shape, (1, own_group, queries, keys))), torch.uint8)
     plan.launch(
-        templates.kernel("attention/mask_tiles", mask_element=mask.dtype), mask=mask, states=states, group=own_group,
-        queries=queries, keys=keys, grid=states.numel(),
+        templates.kernel("attention/mask_tiles", **problem.mask_config()), mask=mask, key_spans=spans, states=states,
+        group=own_group, queries=queries, keys=keys, grid=states.numel(),
     )  # fmt: skip
 
     tiles = (ceil_div(problem.queries, queries), ceil_div(problem.keys, keys))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ class Extras(NamedTuple):
     cu_seqlens_k: torch.Tensor | None = None
     kv_lens: torch.Tensor | None = None
     block_table: torch.Tensor | None = None
+    key_spans: torch.Tensor | None = None
 
 
 class Scales(NamedTuple):
@@ -48,15 +50,23 @@ class Options(NamedTuple):
     repeatable: bool = False  # the backward pass, whatever torch's own switch says
 
 
-SCHEMA = ", ".join(f"Tensor? {name}" for name in Extras._fields) + (
+# Exported programs name arguments by their place, so new ones come last.
+_BEFORE_OPTIONS = Extras._fields.index("key_spans")
+_AFTER_OPTIONS = _BEFORE_OPTIONS + len(Options._fields)
+SCHEMA = ", ".join(f"Tensor? {name}" for name in Extras._fields[:_BEFORE_OPTIONS]) + (
     ", SymInt left, SymInt right, bool top_left, float? scale, float softcap, float dropout_p, bool repeatable"
+    ", Tensor? key_spans=None"
 )
 
 
 def split(arguments: tuple[Any, ...]) -> tuple[Extras, Options]:
     """The arguments that SCHEMA describes, and which come first."""
-    rest = arguments[len(Extras._fields) :]
-    return Extras(*arguments[: len(Extras._fields)]), Options(*rest[: len(Options._fields)])
+    extras = Extras(*arguments[:_BEFORE_OPTIONS], *arguments[_AFTER_OPTIONS : _AFTER_OPTIONS + 1])
+    return extras, Options(*arguments[_BEFORE_OPTIONS:_AFTER_OPTIONS])
+
+
+def joined(extras: Sequence[Any], options: Sequence[Any]) -> tuple[Any, ...]:
+    return (*extras[:_BEFORE_OPTIONS], *options, *extras[_BEFORE_OPTIONS:])
 
 
 def as_scale(name: str, scale: Any, cache: Any) -> Any:

@@ -72,6 +72,10 @@ class Problem:
         return biased or self.options.softcap > 0 or self.dtype == torch.float32 or not self.scale > 1e-30
 
     @property
+    def is_masked(self) -> bool:
+        return self.extras.mask is not None or self.extras.key_spans is not None
+
+    @property
     def is_quantized(self) -> bool:
         return self.cache_dtype != self.dtype
 
@@ -79,7 +83,7 @@ class Problem:
     def has_matrix_mask(self) -> bool:
         """Whether a ring could load the mask, which has 16 bits for each query and key."""
         mask = self.extras.mask
-        if mask is None or not mask.itemsize == self.cache_dtype.itemsize == 2:
+        if mask is None or self.extras.key_spans is not None or not mask.itemsize == self.cache_dtype.itemsize == 2:
             return False
         return self.queries > 1 and self.keys > 0 and is_source(self.expanded(mask))
 
@@ -88,20 +92,20 @@ class Problem:
         """Whether to look for tiles that the mask hides. A bias that few heads share is as slow to search as to add."""
         mask = self.extras.mask
         if mask is None or not self.adds_mask:
-            return mask is not None
+            return self.is_masked
         entries = math.prod(size for size, step in zip(mask.shape, mask.stride(), strict=True) if step)
         return entries <= max(self.batch * self.heads * self.queries * self.keys // _LEAST_SHARERS, _FEW_ENTRIES)
 
     @property
     def has_costly_scores(self) -> bool:
         """Whether each score takes enough work that a smaller tile must leave registers for it."""
-        return self.extras.mask is not None or self.options.dropout_p > 0 or self.options.softcap > 0
+        return self.is_masked or self.options.dropout_p > 0 or self.options.softcap > 0
 
     @property
     def is_uneven(self) -> bool:
         """Whether jobs may differ in length."""
         is_bounded = (self.options.left, self.options.right) != (UNBOUNDED, UNBOUNDED)
-        return is_bounded or self.packed or self.extras.kv_lens is not None or self.extras.mask is not None
+        return is_bounded or self.packed or self.extras.kv_lens is not None or self.is_masked
 
     @property
     def usual_visible_keys(self) -> int:
@@ -137,6 +141,14 @@ class Problem:
             "key_count": _dtype(extras.kv_lens),
         }
 
+    def mask_config(self) -> dict[str, Hashable]:
+        mask, spans = self.extras.mask, self.extras.key_spans
+        of_spans = {"spans": spans is not None, "span_bound": _dtype(spans)}
+        return {"mask": mask is not None, "mask_element": _dtype(mask, torch.bool), **of_spans}
+
+    def key_spans(self) -> torch.Tensor | None:
+        return None if self.extras.key_spans is None else self.extras.key_spans.expand(self.batch, self.queries, 2)
+
     def config(self, mask_lists: bool = False) -> dict[str, Hashable]:
         extras = self.extras
         return {
@@ -147,8 +159,7 @@ class Problem:
             "alibi": extras.alibi_slopes is not None,
             "dropout": extras.seed is not None,
             "sinks": extras.sinks is not None,
-            "mask": extras.mask is not None,
-            "mask_element": _dtype(extras.mask, torch.bool),
+            **self.mask_config(),
             "mask_lists": mask_lists,
             "scale_first": self.rescores,
             "keeps_residual": self.keeps_residual,
@@ -167,6 +178,7 @@ class Problem:
         return {
             "mask": None if mask is None else self.expanded(mask),
             "staged_mask": self.expanded(mask) if stages_mask and mask is not None else None,
+            "key_spans": self.key_spans(),
             "slopes": None if slopes is None else slopes.expand(self.sequences, self.heads),
             "seed": self.extras.seed,
             "scale": self.scale,

@@ -295,7 +295,7 @@ def _backward_tilings(target: Target, problem: Problem, repeatable: bool) -> Ite
         return BackwardTiles(slices * of_key, of_key, value_slice=None if of_value == of_key else of_value, **rest)
 
     if target.asynchronous_products and not is_float:
-        is_light = problem.options.softcap == 0 and (problem.extras.mask is None or problem.has_matrix_mask)
+        is_light = problem.options.softcap == 0 and (not problem.is_masked or problem.has_matrix_mask)
         in_turns = functools.partial(tiles, keys=128, waves=8, query_stages=2, buffers=2)
         if head == _USUAL_HEAD + _SMALL_HEAD and problem.value_size <= _USUAL_HEAD and is_plain and not repeatable:
             yield in_turns(head, queries=64, piece=_SMALL_HEAD), "With dQ in pieces, the sums fit without slices"

@@ -43,6 +43,9 @@ def check(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, sca
     if extras.mask is not None:
         checks.tensor("mask", extras.mask, (torch.bool, *checks.FLOATS))
         checks.broadcasts("mask", extras.mask, (sequences, heads, queries, keys), "[B, H, Tq, Tk]")
+    if extras.key_spans is not None:
+        checks.tensor("key_spans", extras.key_spans, checks.INDICES)
+        checks.broadcasts("key_spans", extras.key_spans, (sequences, queries, 2), "[B, Tq, 2]")
     for name, per_head, shapes in (
         ("sinks", extras.sinks, [[heads]]),
         ("alibi_slopes", extras.alibi_slopes, [[heads], [sequences, heads], [1, heads]]),
@@ -76,8 +79,9 @@ def _check_combination(extras: Extras) -> None:
         raise ValueError("cu_seqlens_k goes with cu_seqlens_q, and not with block_table")
     if "cu_seqlens_q" in has and "cu_seqlens_k" not in has and "block_table" not in has:
         raise ValueError("cu_seqlens_q needs cu_seqlens_k, or block_table")
-    if "cu_seqlens_q" in has and "mask" in has:
-        raise ValueError("mask cannot go with cu_seqlens_q: pad the batch, or leave the mask out")
+    for name in ("mask", "key_spans"):
+        if "cu_seqlens_q" in has and name in has:
+            raise ValueError(f"{name} cannot go with cu_seqlens_q: pad the batch, or leave the {name} out")
 
 
 def _check_indices(q: torch.Tensor, extras: Extras) -> int:

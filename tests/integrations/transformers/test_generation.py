@@ -52,6 +52,41 @@ def test_each_cache_gives_sdpas_tokens(device, cache):
     assert generated(ours, PROMPTS, **options)[0] == generated(theirs, PROMPTS)[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "beams", "length", "in_int8"), [("llama", 2, 32, 2), ("gemma2", 1, 32, 1), ("mistral", 1, 8, 2)]
+)
+def test_an_int8_cache_gives_what_its_floats_would(device, name, beams, length, in_int8):
+    """Transformers' own attention reads the same cache, multiplied out."""
+    ours, theirs = models(device, name)
+    prompts = [prompt[: length - NEW] for prompt in PROMPTS]
+
+    def run(model, **cache):
+        return generated(model, prompts, num_beams=beams, disable_compile=True, **cache)
+
+    tokens, cache = run(ours, past_key_values=hf.Int8Cache(ours.config, length))
+    assert tokens == run(theirs, past_key_values=hf.Int8Cache(ours.config, length))[0]
+    assert sum(layer.keys.dtype == torch.int8 for layer in cache.layers) == in_int8
+    ids = torch.tensor(prompts[:1], device=device)
+    with torch.no_grad():
+        rounded, exact = (ours(ids, past_key_values=x).logits for x in (hf.Int8Cache(ours.config, length), None))
+    assert 0 < (rounded - exact).norm() < 0.03 * exact.norm()
+
+
+def test_an_int8_cache_compiles_once_and_raises_when_full(device):
+    torch.compiler.reset()
+    ours, _ = models(device)
+    counter, cache = CompileCounterWithBackend("aot_eager"), hf.Int8Cache(ours.config, 25)
+    config = transformers.CompileConfig(fullgraph=True, backend=lambda *graph: counter(*graph), mode=None)
+    config._compile_all_devices = True
+    expected = generated(ours, PROMPTS, past_key_values=cache, disable_compile=True)[0]
+    cache.reset()
+    assert generated(ours, PROMPTS, past_key_values=cache, compile_config=config)[0] == expected
+    assert counter.frame_count == 1
+    if device.type == "cpu":  # a GPU would be of no more use afterwards
+        with pytest.raises(RuntimeError, match="Int8Cache is full"):
+            ours(torch.ones(3, 1, dtype=torch.long), past_key_values=cache)
+
+
 @pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[:1]], ids=["padded", "unpadded"])
 def test_generation_that_fills_a_static_cache_compiles_once(device, prompts):
     torch.compiler.reset()

@@ -323,36 +323,54 @@ def test_a_bidirectional_window(device):
     require_eagers_results(model, batch["attention_mask"].bool(), **batch)
 
 
-def test_other_patterns_are_built_in_full(device):
-    model, batch = load("llama", device)
-    embeddings = model.model.embed_tokens(batch["input_ids"])
-    blocks = torch.tensor([[-1, 0, 0, 0, -1, -1, 1, 1, -1]], device=device).expand(2, -1)
-    positions = packed_batch(device, [5, 4])["position_ids"]
+@pytest.mark.parametrize("padded", [False, True])
+def test_blocks_need_no_whole_mask_and_other_patterns_get_one(device, padded):
+    masking, (model, batch) = transformers.masking_utils, load("llama", device)
+    embeddings, model.config.sliding_window = model.model.embed_tokens(batch["input_ids"]), 2
+    blocks = torch.tensor([[-1, 0, 0, 0, -1, -1, 1, 1, -1], [0, 0, 0, 0, 0, 0, 0, 0, -1]], device=device)
+    as_gemma = {
+        "or_mask_function": masking.blockwise_overlay(blocks),
+        "and_mask_function": masking.sliding_window_overlay(2),
+    }
 
-    def logits(**pattern):
-        mask = transformers.masking_utils.create_causal_mask(model.config, embeddings, None, None, **pattern)
+    def logits(create, **pattern):
+        mask = create(model.config, embeddings, batch["attention_mask"] if padded else None, None, **pattern)
         return model(inputs_embeds=embeddings, attention_mask=mask).logits
 
-    for pattern in (
-        {"block_sequence_ids": blocks},
-        {"block_sequence_ids": blocks, "position_ids": positions},
-        {"or_mask_function": lambda batch, head, query, key: key < 3},
+    for is_whole, create, pattern in (
+        (False, masking.create_causal_mask, {"block_sequence_ids": blocks}),
+        (False, masking.create_sliding_window_causal_mask, {"block_sequence_ids": blocks}),
+        (False, masking.create_causal_mask, as_gemma),
+        (True, masking.create_causal_mask, {"block_sequence_ids": blocks.clamp(max=0)}),  # a block in two runs
+        (True, masking.create_causal_mask, {"or_mask_function": lambda batch, head, query, key: key < 3}),
+        (not padded, masking.create_causal_mask, {"block_sequence_ids": blocks, **positions_of(device, [5, 4])}),
     ):
         with eager(model):
-            expected = logits(**pattern)
-        require_close(logits(**pattern), expected)
+            expected = logits(create, **pattern)
+        with Watch() as watch:
+            require_close(logits(create, **pattern), expected)
+        assert any(shape[-2:] == (9, 9) for shape in watch.shapes) == is_whole
 
 
+def positions_of(device, lengths):
+    return {"position_ids": packed_batch(device, lengths)["position_ids"]}
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("tokens", [4, 9])
-def test_chunked_attention(device, tokens):
+def test_chunked_attention(device, tokens, cache):
     model, batch = load("llama4_text", device)
-    require_eagers_generation(model, {name: x[:, -tokens:] for name, x in batch.items()})
+    batch = {name: x[:, -tokens:] for name, x in batch.items()}
+    require_eagers_generation(model, batch, cache_implementation=cache, prefill_chunk_size=6, disable_compile=True)
+    with Watch() as watch:
+        model(**batch)
+    assert not any(shape[-2:] == (9, 9) for shape in watch.shapes)
 
 
-@pytest.mark.parametrize("kind", ["padded", "packed"])
-def test_training_compiles_whole(device, kind):
+@pytest.mark.parametrize(("name", "kind"), [("mistral", "padded"), ("mistral", "packed"), ("llama4_text", "padded")])
+def test_training_compiles_whole(device, name, kind):
     torch.compiler.reset()
-    model, batch = load("mistral", device)
+    model, batch = load(name, device)
     inputs = {**batch, "use_cache": False} if kind == "padded" else packed_batch(device, [7, 1, 3], [2, 9])
     compiled = torch.compile(model, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
     require_eagers_results(model, batch["attention_mask"].bool() if kind == "padded" else ..., compiled, **inputs)
