@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from packaging.version import Version
 from torch.nn import functional
 
 import portakern as pk
@@ -18,7 +19,7 @@ def seeded():
 
 def test_the_interface_module_has_every_function():
     assert all(getattr(flash_attn_interface, name) is getattr(fa, name) for name in fa.__all__)
-    assert tuple(map(int, fa.__version__.split("."))) >= (2, 6)  # from which programs pass softcap
+    assert Version(fa.__version__) >= Version("2.6")  # from which programs pass softcap
 
 
 def test_returned_probabilities_give_the_result_of_dropout(device):
