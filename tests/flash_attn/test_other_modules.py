@@ -52,13 +52,15 @@ def test_rotary_embedding(xpos):
         rotary.RotaryEmbedding(16, scale_base=8 if xpos else None),
         torch.randn(2, 5, 3, 2, 24).requires_grad_(),
     )
-    q, k, v = leaf.unbind(2)
+    q, k, v = leaf.clone().unbind(2)
     expected = torch.stack([turned(q, 7, sign=xpos), turned(k, 7, sign=-xpos), v], 2)
     results = (
         layer(leaf.clone(), seqlen_offset=7),
         layer(leaf.flatten(2, 3).clone(), seqlen_offset=torch.tensor([7, 7]), num_heads_q=2).view(leaf.shape),
         torch.cat([x.view(2, 5, -1, 2, 24) for x in layer(q.clone(), leaf[:, :, 1:].clone(), 7)], 2),
     )
+    results += (layer(leaf, seqlen_offset=7),)  # last, as it changes the leaf
+    torch.testing.assert_close(leaf, expected)
     upstream = torch.randn_like(leaf)
     for result in results:
         torch.testing.assert_close(result, expected)

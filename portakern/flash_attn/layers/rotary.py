@@ -29,7 +29,15 @@ def apply_rotary_emb(
     else:
         positions = torch.arange(x.shape[1], device=x.device) + seqlen_offsets.reshape(-1, 1)
         rotated = rope(x, cos, sin, positions=positions, interleaved=interleaved)
-    return x.copy_(rotated) if inplace else rotated
+    return _written(x, rotated) if inplace else rotated
+
+
+def _written(x: torch.Tensor, rotated: torch.Tensor) -> torch.Tensor:
+    try:
+        return x.copy_(rotated)
+    except RuntimeError:  # autograd allows no write to a leaf. flash-attn makes it all the same
+        x.detach().copy_(rotated.detach())
+        return rotated
 
 
 apply_rotary_emb_func = apply_rotary_emb
@@ -47,26 +55,24 @@ def apply_rotary_emb_qkv_(
     num_heads_q: int | None = None,
 ) -> torch.Tensor:  # fmt: skip
     """Rotates q and k in place, in [B, T, 3, H, D], or with `num_heads_q` in [B, T, H + 2 Hkv, D]."""
-    of_q: int | slice
-    of_k: int | slice
     if qkv.dim() == 5 and qkv.shape[2] == 3:
-        of_q, of_k = 0, 1
+        q, k, v = qkv.unbind(2)
     elif qkv.dim() == 4 and num_heads_q is not None and (qkv.shape[2] - num_heads_q) % 2 == 0:
-        of_q, of_k = slice(num_heads_q), slice(num_heads_q, (qkv.shape[2] + num_heads_q) // 2)
+        q, k, v = qkv.split([num_heads_q, *[(qkv.shape[2] - num_heads_q) // 2] * 2], 2)
     else:
         raise ValueError(f"qkv must be [B, T, 3, H, D], or [B, T, num_heads_q + 2 Hkv, D]; got {list(qkv.shape)}")
-    apply_rotary_emb(qkv[:, :, of_q], cos, sin, interleaved, True, seqlen_offsets)
+    q = apply_rotary_emb(q, cos, sin, interleaved, seqlen_offsets=seqlen_offsets)
     cos, sin = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    apply_rotary_emb(qkv[:, :, of_k], cos, sin, interleaved, True, seqlen_offsets)
-    return qkv
+    k = apply_rotary_emb(k, cos, sin, interleaved, seqlen_offsets=seqlen_offsets)
+    return _written(qkv, torch.cat([q, k, v], 2).view(qkv.shape))
 
 
 def apply_rotary_emb_kv_(
     kv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool = False, seqlen_offsets: Offsets = 0
 ) -> torch.Tensor:
     """Rotates k in place, in [B, T, 2, H, D]."""
-    apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, True, seqlen_offsets)
-    return kv
+    k = apply_rotary_emb(kv[:, :, 0], cos, sin, interleaved, seqlen_offsets=seqlen_offsets)
+    return _written(kv, torch.stack([k, kv[:, :, 1]], 2))
 
 
 class RotaryEmbedding(torch.nn.Module):
