@@ -58,11 +58,10 @@ template <class C, class Block, class Buffer, class Reader> class Widener {
     constexpr bool is_rough = sizeof(T) == 2 && !C::is_fp8;
     const float scale = pk::bit_cast<float>(pk::bit_cast<pk::uint32>(next_scale()) & (is_rough ? ~0x1ffu : ~0u));
     ring_.acquire();
+    block_.sync();  // every wave is done with the buffer
     Bytes loaded[count];  // all first, since no load could move up past a store
     PK_UNROLL for (int n = 0; n < count; ++n)
       loaded[n] = pk::load_vector<Bytes::size>(ring_.tile().at(row(), pk::min(col(n), Buffer::cols - Bytes::size)));
-    block_.sync();  // every wave is done with the buffer
-    ring_.release();
     PK_UNROLL for (int n = 0; n < count; ++n) {
       if (col(n) >= Buffer::cols) continue;
       const Bytes& bytes = loaded[n];
@@ -77,6 +76,7 @@ template <class C, class Block, class Buffer, class Reader> class Widener {
         pk::store_vector(buffer_.at(row(), col(n) + part), floats);
       }
     }
+    ring_.release();
     block_.sync();
   }
 

@@ -77,10 +77,10 @@ class Choice:
         self.lists_mask = problem.is_worth_listing and has_many_rows and problem.keys > tiles.keys
 
         busy = problem.sequences * self.heads * ceil_div(rows, tiles.queries) * self.jobs_across
-        at_once = multiprocessors * (tiles.resident if target.persistent_blocks else 2)
+        at_once = multiprocessors * max(tiles.resident, 1 if target.persistent_blocks else 2)
         steps = ceil_div(problem.usual_visible_keys, tiles.keys)
         may_split = is_short and (tiles.resident == 1 or problem.is_quantized)
-        self.splits = _splits(busy, at_once, steps) if may_split else 1
+        self.splits = _splits(busy, at_once, steps, _MOST_SPLITS * min(tiles.resident, 4)) if may_split else 1
 
     def kernel(self) -> Kernel:
         problem, pages = self.problem, self.problem.extras.block_table
@@ -93,14 +93,14 @@ class Choice:
 
 
 @functools.lru_cache(1024)
-def _splits(jobs: int, at_once: int, steps: int) -> int:
+def _splits(jobs: int, at_once: int, steps: int, most: int) -> int:
     """Into how many parts to cut the keys, so that too few jobs still fill the device."""
 
     def cost(splits: int) -> float:
         """In steps. A job's start and end take about two, and merging about as much again."""
         return ceil_div(jobs * splits, at_once) * (ceil_div(steps, splits) + 2) + 2 * (splits > 1)
 
-    best = min(range(1, min(max(steps, 1), _MOST_SPLITS) + 1), key=cost)
+    best = min(range(1, min(max(steps, 1), most) + 1), key=cost)
     return best if cost(best) < 0.85 * cost(1) else 1
 
 
@@ -122,8 +122,11 @@ def attend(
         return out, lse, residual
     kv_bytes = problem.usual_keys * (problem.head_size + problem.value_size) * k.itemsize
     is_one_step = problem.batch * problem.kv_heads * kv_bytes <= _STEP_BYTES * site.device.multiprocessors
-    if varies and extras.kv_lens is None and is_one_step and site.target.copy == "tma":
-        # A copy engine has nothing to overlap then, and describing each new k and v to it would hold up the host.
+    # A copy engine has nothing to overlap then, and describing each new k and v to it would hold up the host.
+    is_brief = varies and extras.kv_lens is None and is_one_step
+    if site.target.copy == "tma" and (
+        is_brief or tiling.suits_lone_waves(problem, problem.usual_queries * problem.group)
+    ):
         site = plan.site = replace(site, target=site.target.restricted("mma"))
     choice = Choice(problem, site.target, site.device.multiprocessors)
     tiles, splits, rows = choice.tiles, choice.splits, (problem.batch, problem.heads, problem.queries)

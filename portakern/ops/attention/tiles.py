@@ -35,6 +35,7 @@ _SHORT_SECOND_ROUND = 1.75  # jobs for each multiprocessor
 _FITS = "It is the largest tile whose sums fit in the registers"
 _ALONE = "A block has its multiprocessor to itself, so it needs many waves"
 _SHORT_ROWS = 256
+_MOST_LONE_WAVES = 12  # on a multiprocessor, by their registers
 _DECODE_STAGES = 3  # of usual heads; enough bytes on their way to hide the memory's latency
 
 
@@ -183,6 +184,10 @@ def _forward_tilings(
     is_latent = problem.values_in_keys and (problem.value_size < problem.head_size or head > _WIDE_HEAD)
     if is_latent and problem.usual_queries <= FEW_ROWS:
         yield from _latent_tilings(target, problem, rows)
+    if suits_lone_waves(problem, rows) and (target.matrix, target.copy) == ("mma", "cp_async"):
+        lone = tiles(queries=_WAVE_ROWS, keys=16, waves=1)
+        resident = min(target.shared_limit // lone.config(problem, target)["shared_bytes"], _MOST_LONE_WAVES)
+        yield replace(lone, resident=resident), "Turning keys into floats sets the pace, so no wave waits for another"
     if target.asynchronous_products and not is_float:
         keys = 128 if value <= _USUAL_HEAD and is_plain else 64
         if problem.is_quantized:
@@ -248,6 +253,11 @@ def _forward_tilings(
     yield from ((tiles(queries=_WAVE_ROWS * waves, keys=16, waves=waves), _FITS) for waves in (4, 2, 1))
     if is_float and not target.persistent_blocks:
         yield tiles(queries=64, keys=16, waves=4, query_stages=0), "Queries are read where they lie, to leave room"
+
+
+def suits_lone_waves(problem: Problem, rows: int) -> bool:
+    is_narrow = max(problem.head_size, problem.value_size) <= _USUAL_HEAD and problem.dtype.itemsize == 2
+    return problem.is_quantized and rows <= _WAVE_ROWS and is_narrow and not problem.values_in_keys
 
 
 def _latent_tilings(target: Target, problem: Problem, rows: int) -> Iterator[tuple[ForwardTiles, str]]:
