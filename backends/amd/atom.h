@@ -34,7 +34,7 @@ struct AmdLayout {
 
 struct Atom : detail::KnownLayoutAtom<detail::AmdLayout> {
   using KnownLayoutAtom::KnownLayoutAtom;
-  static constexpr bool multiplies_float = false;
+  static constexpr bool multiplies_float = false, left_lies_as_sums = !duplicates;
 
   // Neighbouring lanes take one column of 16 rows. If each moves 8 bytes or fewer, all 16 go at once, and no swizzle
   // of whole vectors could keep them apart. int8 tiles are only read, as operands; the others are stored from sums.

@@ -68,8 +68,8 @@ namespace wmma = vendor_wmma;
 namespace pk {
 
 struct Atom : detail::LearntCoordinates {
-  static constexpr bool writes_directly = false;
   static constexpr bool multiplies_deeply = false, multiplies_tf32 = false;
+  static constexpr bool writes_directly = false, left_lies_as_sums = false;
   template <class T> static constexpr int most_weave = 1;
   static constexpr int words_ahead = 0;
   static PK_DEVICE void keep_order() {}

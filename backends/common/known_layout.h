@@ -19,6 +19,7 @@ template <class Layout> struct KnownLayoutAtom : Layout {
   static constexpr int tile_gap = 0;                         // bytes between the groups of StaggeredTiles
 
   static constexpr bool writes_directly = false;    // whether sums go to global memory without the team's scratch
+  static constexpr bool left_lies_as_sums = false;  // so that a 16-bit tile is best loaded as a left factor would be
   static constexpr bool multiplies_deeply = false;  // whether mma() is quicker on two operands joined along K
   static constexpr bool multiplies_tf32 = false;    // if so, there is an mma_tf32()
   template <class T> static constexpr int most_weave = 1;  // if more, there is a load_woven()

@@ -33,6 +33,13 @@ class WaveMultiplier {
     }
   }
 
+  // Stores a block's transpose, with its corner at (row, col).
+  template <class Tile>
+  PK_DEVICE void store_transposed(Tile& to, int row, int col, const float (&block)[Atom::elements]) const {
+    PK_UNROLL for (int e = 0; e < Atom::elements; ++e)
+      *to.at(row, col, atom.col(e), atom.row(e)) = convert<typename Tile::Element>(block[e]);
+  }
+
   template <class T, Side S> PK_DEVICE auto to_piece(const float (&block)[Atom::elements]) const {
     static_assert(!is_same<T, int8>, "int8 factors come from shared tiles");
     if constexpr (splits<T>) {

@@ -95,12 +95,26 @@ struct StoreMatrix {
     for (int l = 0; l < 32; ++l)
       for (int m = 0; m < 4; ++m) PK_MEMCPY(lanes[8 * m + l / 4]->row + l % 4 * 4, lanes[l]->registers + m, 4);
   }
+
+  static void step_transposed(StoreMatrix* const* lanes) {
+    host::require_whole_wave(lanes);
+    for (int l = 0; l < 32; ++l)
+      for (int half = 0; half < 8; ++half)
+        PK_MEMCPY(lanes[half / 2 * 8 + l % 4 * 2 + half % 2]->row + l / 4 * 2,
+                  reinterpret_cast<const uint8*>(lanes[l]->registers) + 2 * half, 2);
+  }
 };
 
 inline void stmatrix(void* row, const uint32 (&r)[4]) {
   detail::expect_aligned(row, 16);
   StoreMatrix mine{r, static_cast<uint8*>(row)};
   host::meet<StoreMatrix::step>(mine);
+}
+
+inline void stmatrix_transposed(void* row, const uint32 (&r)[4]) {
+  detail::expect_aligned(row, 16);
+  StoreMatrix mine{r, static_cast<uint8*>(row)};
+  host::meet<StoreMatrix::step_transposed>(mine);
 }
 
 template <class T> void pin(T&) {}

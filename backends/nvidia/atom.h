@@ -41,7 +41,7 @@ template <class T> constexpr isa::Input input_type = InputOf<format_of<T>>::valu
 
 struct Atom : detail::KnownLayoutAtom<detail::MmaLayout> {
   using KnownLayoutAtom::KnownLayoutAtom;
-  static constexpr bool multiplies_float = false;
+  static constexpr bool multiplies_float = false, left_lies_as_sums = true;
 
   // For ldmatrix, each group of eight lanes points at the rows of one quarter.
   template <Side S, bool KMajor, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {

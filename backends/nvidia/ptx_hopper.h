@@ -19,6 +19,11 @@ PK_DEVICE void stmatrix(void* row, const uint32 (&r)[4]) {
                "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 }
 
+PK_DEVICE void stmatrix_transposed(void* row, const uint32 (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+
 template <int Count> PK_DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }

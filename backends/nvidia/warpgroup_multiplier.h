@@ -44,6 +44,16 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
     return sizeof(T) == 2;
   }
 
+  template <class Tile>
+  PK_DEVICE void store_transposed(Tile& to, int row, int col, const float (&block)[Atom::elements]) const {
+    using T = typename Tile::Element;
+    const uint32 lane = atom.lane;
+    if constexpr (sizeof(T) != 2) WaveMultiplier::store_transposed(to, row, col, block);
+    else
+      isa::stmatrix_transposed(to.at(row, col, lane / 16 * 8 + lane % 8, lane & 8),
+                               Vector<T, 8>::of([&](int e) { return block[e]; }).word);
+  }
+
   static constexpr int add_width = 4;
   static PK_DEVICE void add(float* to, const float* values) { isa::add_four(to, values); }
 

@@ -21,11 +21,16 @@ template <int Size, bool Upper = false> struct Triangle {
   static PK_DEVICE constexpr int block_of(int index) { return Upper ? sides - 1 - index / 16 : index / 16; }
 
   // Column thread % 16 of D, times `factor`, for diagonal block thread / 16.
-  PK_DEVICE void solve_column(float (&x)[16], uint32 thread, float factor) {
+  // Sparingly, it reads only a few rows ahead, for a wave that has other things in its registers. All lanes must call.
+  template <bool Sparingly = false> PK_DEVICE void solve_column(float (&x)[16], uint32 thread, float factor) {
     const Block& block = (*this)(thread / 16, thread / 16);
     const int col = thread % 16;
     PK_UNROLL for (int step = 0; step < 16; ++step) {
       const int i = Upper ? 15 - step : step;
+      if (Sparingly && step >= 8 && step % 2 == 0) {
+        float& last = x[Upper ? i + 1 : i - 1];
+        last = bit_cast<float>(opaque(bit_cast<uint32>(last))), sync_wave();
+      }
       x[i] = i == col ? factor : 0.0f;
       PK_UNROLL for (int first = 0; first < step; first += 4) {
         const auto part = load_vector<4>(block.at(i, Upper ? 12 - first : first));

@@ -29,6 +29,22 @@ PK_DEVICE auto side_by_side(const RegisterTile<T, RowBlocks, Left>& left,
   return both;
 }
 
+// Block column j of such a team's tile, which is 16 wide. Give it a constant.
+template <class T, int RowBlocks, int ColBlocks>
+PK_DEVICE auto block_column(const RegisterTile<T, RowBlocks, ColBlocks>& tile, int j) {
+  RegisterTile<T, RowBlocks, 1> column;
+  PK_UNROLL for (int i = 0; i < RowBlocks; ++i)
+    PK_UNROLL for (int e = 0; e < Atom::elements; ++e) column.x[i][0][e] = tile.x[i][j][e];
+  return column;
+}
+
+template <class T, int RowBlocks, int ColBlocks>
+PK_DEVICE void set_block_column(RegisterTile<T, RowBlocks, ColBlocks>& tile, int j,
+                                const RegisterTile<T, RowBlocks, 1>& column) {
+  PK_UNROLL for (int i = 0; i < RowBlocks; ++i)
+    PK_UNROLL for (int e = 0; e < Atom::elements; ++e) tile.x[i][j][e] = column.x[i][0][e];
+}
+
 template <class T, int RowBlocks, int ColBlocks> struct RoundedTile {
   static constexpr int row_blocks = RowBlocks, col_blocks = ColBlocks;
   static constexpr bool is_sums = false;

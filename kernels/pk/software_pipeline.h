@@ -211,4 +211,13 @@ PK_DEVICE void software_pipeline(TeamType& team, const Jobs& jobs, Early early, 
   use();
 }
 
+// Within one step: starts products, and loads from shared memory what their results will be combined with. A load
+// would queue behind asynchronous products, so there it goes first. Elsewhere it goes last, which spares registers.
+template <class TeamType, class Start, class Load>
+PK_DEVICE void software_pipeline(TeamType& team, Start start, Load load) {
+  if constexpr (TeamType::asynchronous) load();
+  team.in_turn(start);
+  if constexpr (!TeamType::asynchronous) load();
+}
+
 }  // namespace pk

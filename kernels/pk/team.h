@@ -47,6 +47,14 @@ template <int WaveRows, int WaveCols = 1> class Team {
     return other;
   }
 
+  // The team of consecutive waves that this one is in, if this team is cut into such. They are numbered from 0.
+  template <class Part> PK_DEVICE Part subteam() const {
+    Part part(*reinterpret_cast<typename Part::Scratch*>(scratch_ - wave_ % Part::waves * sizeof(Scratch::bytes[0])));
+    part.allow_tf32(engine_.float_terms < 3);
+    return part;
+  }
+  PK_DEVICE int wave() const { return wave_; }
+
   // Lets float products be no more exact than TF32's, which halves their cost. Give it a constant.
   PK_DEVICE void allow_tf32(bool allowed) { engine_.float_terms = allowed ? 2 : 3; }
 
@@ -174,14 +182,22 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
   // ---- Memory
 
+  // From a shared tile, which may be transposed().
   template <class Acc, class Shared> PK_DEVICE void load(Acc& tile, const Shared& from) const {
     static_assert(!Acc::is_sums, "Sums cannot be loaded");
     const Team me = afresh();
     const Placement place = placement<Acc>();
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
-      PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
-        detail::read_block(me.atom(), from, place.row + i * place.row_step, place.col + 16 * j,
-                           [&](int e, auto x) { tile.x[i][j][e] = convert<typename Acc::Element>(x); });
+      PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j) {
+        const int row = place.row + i * place.row_step, col = place.col + 16 * j;
+        const auto keep = [&](int e, auto x) { tile.x[i][j][e] = convert<typename Acc::Element>(x); };
+        if constexpr (Atom::left_lies_as_sums && sizeof(typename Shared::Element) == 2) {
+          const auto block = me.atom().template load<Side::left, !Shared::is_transposed>(from.stored(), row, col);
+          PK_UNROLL for (int e = 0; e < Atom::elements; ++e) keep(e, block.as_float(e));
+        } else {
+          detail::read_block(me.atom(), from, row, col, keep);
+        }
+      }
   }
 
   // For pipelines: a left factor that stays in registers.
@@ -213,6 +229,17 @@ template <int WaveRows, int WaveCols = 1> class Team {
 
   template <class ViewType, class Acc> PK_DEVICE void write(const ViewType& to, const Acc& tile) const {
     write(to, tile, [](auto x, Position) { return x; });
+  }
+
+  // Writes the tile's transpose to global memory.
+  template <class ViewType, class Acc> PK_DEVICE void write_transposed(const ViewType& to, const Acc& tile) const {
+    using T = Plain<decltype(*to.data)>;
+    static_assert(!Acc::is_sums, "Sums cannot be transposed");
+    if constexpr (!Atom::writes_directly)
+      if (to.is_vectorised()) return write_transposed_staged(to, tile);
+    for_each(tile, [&](auto x, Position at) {
+      if (at.col < to.rows && at.row < to.cols) *to.at(at.col, at.row) = convert<T>(x);
+    });
   }
 
   // Adds a float tile atomically to as many floats of global memory, which keep it in the order that is fastest for
@@ -338,6 +365,30 @@ template <int WaveRows, int WaveCols = 1> class Team {
       sync_wave();
     }
     if constexpr (span < left) write_staged<Vectorised, First + span>(to, tile, f);
+  }
+
+  // The scratch takes as many blocks as it can, one under another.
+  template <class T, class Acc> PK_DEVICE void write_transposed_staged(const View<T>& to, const Acc& tile) const {
+    constexpr int span = power_of_two_in(Acc::col_blocks, 8 / sizeof(T)), per_row = 16 / vector_size<T>;
+    constexpr int at_once = wave_size / per_row, passes = ceil_div(16 * span, at_once);
+    using Staged = detail::SwizzledTile<T, 16 * span, 16, detail::Swizzle<16>>;
+    auto& staged = *reinterpret_cast<Staged*>(scratch_);
+    const Placement place = placement<Acc>();
+    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
+      PK_UNROLL for (int first = 0; first < Acc::col_blocks; first += span) {
+        const Team me = afresh();
+        PK_UNROLL for (int j = 0; j < span; ++j) me.engine_.store_transposed(staged, 16 * j, 0, tile.x[i][first + j]);
+        sync_wave();
+        const int row = me.lane_ / per_row, col = me.lane_ % per_row * vector_size<T>;
+        Vector<T, vector_size<T>> vectors[passes];
+        PK_UNROLL for (int n = 0; n < passes; ++n)
+          vectors[n] = load_vector<vector_size<T>>(staged.at((n * at_once + row) % Staged::rows, col));
+        auto mine = to.from(place.col + 16 * first + row, place.row + i * place.row_step + col);
+        PK_UNROLL for (int n = 0; n < passes; ++n, mine.skip_rows(at_once))
+          if (mine.rows > 0 && mine.cols > 0 && (at_once <= Staged::rows || row < Staged::rows))
+            detail::store_global(mine.at(0, 0), vectors[n]);
+        sync_wave();
+      }
   }
 
   template <bool Vectorised, class ViewType, class Staged>

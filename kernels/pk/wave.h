@@ -76,4 +76,14 @@ PK_DEVICE T wave_reduce(T value, Op op, int lanes = wave_size, detail::CallSite 
   return value;
 }
 
+// Provisional. The sum of this lane's `value` and those of the lanes before it. Every lane must call.
+template <class T> PK_DEVICE T wave_scan(T value, detail::CallSite site = detail::here()) {
+  const int lane = lane_index();
+  PK_UNROLL for (int step = 1; step < wave_size; step *= 2) {
+    const T earlier = shuffle(value, max(lane - step, 0), site);
+    if (lane >= step) value += earlier;
+  }
+  return value;
+}
+
 }  // namespace pk
