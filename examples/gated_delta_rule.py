@@ -1,4 +1,4 @@
-"""The gated delta rule a chunk at a time, on portakern's inverse, beside the token-by-token recurrence.
+"""The gated delta rule three ways: token by token, a chunk at a time on portakern's inverse, and as one fused op.
 
     S_t = g_t S_(t-1) + k_t u_tᵀ,   u_t = beta_t (v_t - g_t S_(t-1)ᵀ k_t),   o_t = S_tᵀ q_t
 
@@ -44,6 +44,11 @@ def chunked(q: Tensor, k: Tensor, v: Tensor, log_gate: Tensor, beta: Tensor, C: 
     return torch.cat(outputs, 2)[:, :, :T]
 
 
+def fused(*inputs: Tensor) -> Tensor:
+    """The op has tokens before heads."""
+    return pk.gated_delta_rule(*(x.transpose(1, 2) for x in inputs), scale=1.0).transpose(1, 2)
+
+
 def make_inputs(device: torch.device | str, B: int = 2, H: int = 2, T: int = 200, D: int = 32) -> list[Tensor]:
     """Keys that are much alike and gates near one, as in a trained model, make the triangles far from trivial."""
     q, k, v = torch.randn(3, B, H, T, D, device=device)
@@ -54,5 +59,5 @@ def make_inputs(device: torch.device | str, B: int = 2, H: int = 2, T: int = 200
 if __name__ == "__main__":
     inputs = make_inputs("cuda" if torch.cuda.is_available() else "cpu")
     truth = recurrent(*(x.double() for x in inputs))
-    for method in (recurrent, chunked):
+    for method in (recurrent, chunked, fused):
         print(f"{method.__name__:9} in fp32: largest error {(method(*inputs) - truth).abs().max():.1e}")

@@ -34,5 +34,5 @@ FAMILY = Family(
     },
     _usual_calls,
     suite=["portakern.suite.inverse"],
-    bench=["portakern.tools.bench.inverse", "portakern.tools.bench.gated_delta"],
+    bench=["portakern.tools.bench.inverse"],
 )

@@ -1,75 +1,156 @@
-"""FLA's chunked gated delta rule with our inverse in it, beside the same call as FLA ships it."""
+"""The gated delta rule, beside Flash Linear Attention's."""
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import random
 from typing import Any
 
 import torch
 from torch.nn.functional import logsigmoid, normalize
 
-from portakern.integrations import fla
+from portakern import reference
+from portakern.integrations import transformers as hf
+from portakern.ops.delta_rule import gated_delta_rule
 from portakern.suite.accuracy import error_share
-from portakern.tools.bench import timing
-from portakern.tools.bench.measure import Call, Contest, Row, UnavailableError
+from portakern.suite.case import widened
+from portakern.tools.bench.measure import Call, Contest, Row, copy_of
+from portakern.tools.bench.random_shapes import random_size, row_of
 
 _CHECKED_TOKENS = 256  # the recurrence takes a step for each
 
 
-@contextmanager
-def _registered() -> Iterator[None]:
-    fla.register()
-    try:
-        yield
-    finally:
-        fla.unregister()
-
-
-def layer(
-    device: torch.device, backward: bool, B: int = 4, T: int = 8192, H: int = 32, D: int = 128,
-    dtype: torch.dtype = torch.bfloat16,
-) -> Contest:  # fmt: skip
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-    from fla.ops.gated_delta_rule.naive import naive_recurrent_gated_delta_rule
-
-    q, k, v, upstream = (torch.randn(B, T, H, D, dtype=dtype, device=device) for _ in range(4))
+def inputs(device: torch.device, B: int, T: int, H: int, D: int, dtype: torch.dtype) -> list[torch.Tensor]:
+    q, k, v = (torch.randn(B, T, H, D, dtype=dtype, device=device) for _ in range(3))
     decay, strength = torch.randn(2, B, T, H, device=device)
-    inputs = {"q": normalize(q, dim=-1), "k": normalize(k, dim=-1), "v": v}
-    inputs |= {"g": logsigmoid(decay + 4), "beta": strength.sigmoid().to(dtype)}
-    leaves = [x.requires_grad_(backward) for x in inputs.values()]
+    return [normalize(q, dim=-1), normalize(k, dim=-1), v, logsigmoid(decay + 4), strength.sigmoid().to(dtype)]
 
-    def stock() -> torch.Tensor:
-        out = chunk_gated_delta_rule(**inputs)[0]
-        if backward:
-            torch.autograd.grad(out, leaves, upstream)
+
+def _fla(name: str, *given: Any, **options: Any) -> Any:
+    from fla.ops import gated_delta_rule as theirs
+
+    return getattr(theirs, name)(*given[:3], g=given[3], beta=given[4], **options)
+
+
+def _start(x: torch.Tensor) -> torch.Tensor:
+    """Of the last sequence's last head."""
+    return x.detach()[-1:, :_CHECKED_TOKENS, -1:]
+
+
+def _operations(B: int, T: int, H: int, D: int) -> float:
+    """The recurrence's three products with the state."""
+    return 6.0 * B * T * H * D * D
+
+
+def forward(device: torch.device, B: int, T: int, H: int, D: int = 128, dtype: torch.dtype = torch.bfloat16) -> Contest:
+    given = inputs(device, B, T, H, D, dtype)
+    start = [_start(x) for x in given]
+    truth, baseline = (reference.gated_delta_rule(*x) for x in (widened(start), start))
+    return Contest(
+        lambda: gated_delta_rule(*given), {"FLA": lambda: _fla("chunk_gated_delta_rule", *given)},
+        lambda out: error_share(_start(out), truth, baseline), _operations(B, T, H, D),
+    )  # fmt: skip
+
+
+def backward(
+    device: torch.device, B: int, T: int, H: int, D: int = 128, dtype: torch.dtype = torch.bfloat16
+) -> Contest:
+    given = [x.requires_grad_() for x in inputs(device, B, T, H, D, dtype)]
+    upstream = torch.randn_like(given[2])
+    upstream[-1, _CHECKED_TOKENS:, -1] = 0  # so that the start's gradients depend on the start alone
+
+    def gradients_of(function: Any, leaves: list[torch.Tensor], dout: torch.Tensor) -> Call:
+        out = functools.cache(lambda: function(*leaves))
+        return lambda: torch.autograd.grad(out(), leaves, dout, retain_graph=True)
+
+    *start, dout = (_start(x) for x in (*given, upstream))
+    truth, baseline = (
+        gradients_of(reference.gated_delta_rule, [x.detach().requires_grad_() for x in leaves], dy)()
+        for leaves, dy in (widened((start, dout)), (start, dout))
+    )
+    peers = {
+        "FLA": gradients_of(lambda *x: _fla("chunk_gated_delta_rule", *x)[0], given, upstream),
+        "FLA's forward": lambda: _fla("chunk_gated_delta_rule", *(x.detach() for x in given)),
+    }
+    return Contest(
+        gradients_of(gated_delta_rule, given, upstream), peers,
+        lambda ours: max(error_share(_start(x), y, z, 3) for x, y, z in zip(ours, truth, baseline, strict=True)),
+        2 * _operations(B, T, H, D),
+    )  # fmt: skip
+
+
+def one_token(device: torch.device, B: int, H: int, D: int = 128, dtype: torch.dtype = torch.bfloat16) -> Contest:
+    given, state = inputs(device, B, 1, H, D, dtype), torch.randn(B, H, D, D, device=device)
+    *last, last_state = (x[-1:] for x in (*given, state))
+    truth, baseline = (
+        reference.gated_delta_rule(*x, initial_state=s, return_state=True)
+        for x, s in (widened((last, last_state)), (last, last_state))
+    )
+    peers = {
+        "FLA": lambda: _fla("fused_recurrent_gated_delta_rule", *given, initial_state=state, output_final_state=True),
+        "copy": copy_of(state),
+    }
+    return Contest(
+        lambda: gated_delta_rule(*given, initial_state=state, return_state=True), peers,
+        lambda ours: max(error_share(x[-1:], *rest) for x, *rest in zip(ours, truth, baseline, strict=True)),
+        moved_bytes=2 * state.nbytes,
+    )  # fmt: skip
+
+
+def layer(device: torch.device, learns: bool, B: int = 1, T: int = 8192, **sizes: int) -> Contest:
+    """One of Qwen3.5-9B's linear-attention layers, in a model that has little else."""
+    import transformers
+
+    hf.register()
+    sizes = {"hidden_size": 4096, "linear_num_key_heads": 16, "linear_num_value_heads": 32} | sizes
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5_text",
+        num_hidden_layers=1,
+        layer_types=["linear_attention"],
+        intermediate_size=8,
+        vocab_size=8,
+        **sizes,
+    )
+    with torch.device(device):
+        stock = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).requires_grad_(learns)
+    ours, exact = copy.deepcopy(stock), copy.deepcopy(stock).float()
+    ours.set_attn_implementation(hf.NAME)
+    x = torch.randn(B, T, config.hidden_size, dtype=torch.bfloat16, device=device)
+
+    def call(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+        out = model(inputs_embeds=tokens, use_cache=False).last_hidden_state
+        if learns:
+            torch.autograd.grad(out, list(model.layers.parameters()), tokens)
         return out.detach()
 
-    def ours() -> torch.Tensor:
-        with _registered():
-            return stock()
-
-    def timer(call: Call, device: torch.device) -> float:
-        with _registered() if call is ours else nullcontext():  # registering is no part of the call
-            return timing.microseconds(stock, device)
-
     def error(out: torch.Tensor) -> float:
-        def first(x: torch.Tensor) -> Any:
-            return x.detach()[-1:, :_CHECKED_TOKENS]
+        start = x[:, :_CHECKED_TOKENS]
+        return error_share(out[:, :_CHECKED_TOKENS], call(exact, start.float()), call(stock, start))
 
-        truth = naive_recurrent_gated_delta_rule(**{name: first(x).float() for name, x in inputs.items()})[0]
-        return error_share(first(out), truth, first(stock()))
-
-    fla.unregister()
-    try:
-        stock()  # with nothing of ours in it
-    except RuntimeError as refusal:  # as its backward pass does on Hopper with Triton 3.4 to 3.7.0
-        raise UnavailableError(f"FLA itself fails here: {refusal}") from refusal
-    return Contest(ours, {"FLA": stock}, error, timer=timer)
+    return Contest(lambda: call(ours, x), {"Transformers": lambda: call(stock, x)}, error)
 
 
-ROWS = [
-    Row("FLA's gated delta rule", f"B4 T8192 H32 D128 bf16, {passes}", functools.partial(layer, backward=backward))
-    for backward, passes in ((False, "forward"), (True, "forward and backward"))
+def _row(kind: str, set_up: Any, **sizes: int) -> Row:
+    shape = " ".join(f"{letter}{size}" for letter, size in sizes.items())
+    return Row("gated delta rule", f"{kind}, {shape} D128 bf16", functools.partial(set_up, **sizes))
+
+
+LAYER_ROWS = [
+    Row("Qwen3.5's linear attention", f"B1 T8192 bf16, {passes}", functools.partial(layer, learns=learns))
+    for learns, passes in ((False, "forward"), (True, "forward and backward"))
 ]
+ROWS = [
+    _row("forward", forward, B=4, T=8192, H=32),
+    _row("forward", forward, B=1, T=32768, H=32),
+    _row("forward", forward, B=1, T=8192, H=16),
+    _row("backward", backward, B=4, T=8192, H=32),
+    _row("one token", one_token, B=64, H=32),
+    *LAYER_ROWS,
+]
+
+
+def random_row(chance: random.Random) -> Row:
+    T = random_size(chance, 512, 16384)
+    sizes = {"B": random_size(chance, 1, 2**15 // T), "T": T, "H": chance.choice((8, 16, 32, 48, 64))}
+    return row_of("gated delta rule", forward, sizes | {"D": chance.choice((64, 128, 128, 128, 256))})
