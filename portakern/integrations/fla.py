@@ -1,16 +1,22 @@
-"""Flash Linear Attention: `register()` makes its chunked delta rules run `pk.chunked_inverse`."""
+"""Flash Linear Attention: `register()` makes it run our gated delta rule, and our inverse in its other delta rules."""
 
 from __future__ import annotations
 
-import functools
 import importlib
+import inspect
 import os
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from portakern.ops.checks import FLOATS
+from portakern.ops.delta_rule import gated_delta_rule
+from portakern.ops.delta_rule.tiles import LARGEST_HEAD
 from portakern.ops.inverse import chunked_inverse
+
+# Options of `chunk_gated_delta_rule` that change only how FLA gets its result.
+_HINTS = {"cu_seqlens_cpu", "chunk_indices", "chunk_size", "disable_recompute", "use_graph", "max_num_seqs"}
 
 _is_registered = False
 
@@ -34,76 +40,87 @@ def solve_tril(
     return chunked_inverse(A, layout="bsnd", cu_seqlens=cu_seqlens, out_dtype=output_dtype)
 
 
+def chunk_gated_delta_rule(
+    q: Any, k: Any, v: Any, g: Any, beta: Any, scale: float | None = None, initial_state: Any = None,
+    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False, use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False, state_v_first: bool = False, cu_seqlens: Any = None, *,
+    use_gate_in_kernel: bool = False, A_log: Any = None, dt_bias: Any = None, **others: Any,
+) -> tuple[Any, Any]:  # fmt: skip
+    """FLA's function of that name. It gives the result, and the last state or None."""
+    if unknown := _unknown(others):
+        raise NotImplementedError(f"portakern's gated delta rule cannot take {', '.join(unknown)}")
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise ValueError("allow_neg_eigval needs use_beta_sigmoid_in_kernel")
+    if use_gate_in_kernel:
+        if A_log is None:
+            raise ValueError("use_gate_in_kernel needs A_log")
+        g = -A_log.float().exp() * torch.nn.functional.softplus(g.float() + (0 if dt_bias is None else dt_bias))
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.float().sigmoid() * (2 if allow_neg_eigval else 1)
+    if initial_state is not None:
+        initial_state = (initial_state.mT if state_v_first else initial_state).float()
+    result = gated_delta_rule(
+        q, k, v, g, beta, scale=scale, initial_state=initial_state, return_state=bool(output_final_state),
+        normalize_qk=bool(use_qk_l2norm_in_kernel), cu_seqlens=cu_seqlens,
+    )  # fmt: skip
+    out, state = result if output_final_state else (result, None)
+    return out, state.mT.contiguous() if state is not None and state_v_first else state
+
+
 def register() -> None:
     """Adds a back end to FLA's dispatcher, so it reaches functions that were imported before, too."""
     global _is_registered
     try:
         backends = importlib.import_module("fla.backends")
-        from fla.ops.gated_delta_rule.backends.flash_qla import FlashQLABackend
+        from fla import __version__ as version
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule as their_rule
         from fla.ops.utils import solve_tril as their_solve_tril
-
-        fused_step, weights_and_values = _gated_delta_steps()
     except ImportError as error:
         raise ImportError(
             f"this needs fla-core 0.6.0 to 0.6.2 and Triton: install portakern's `fla` extra ({error})"
         ) from error
     if os.environ.get("FLA_DISABLE_BACKEND_DISPATCH") == "1":
         raise RuntimeError("FLA_DISABLE_BACKEND_DISPATCH=1 makes FLA ignore every back end: unset it")
-    if FlashQLABackend.is_available() and FlashQLABackend().is_enabled():
-        advice = "FLA prefers FlashQLA, which has its own inverse, for the calls that it takes: set FLA_FLASH_QLA=0"
-        warnings.warn(advice, stacklevel=2)
 
     class Backend(backends.BaseBackend):  # type: ignore[name-defined]
         backend_type = "portakern"
         priority = 1
-        chunk_gated_delta_rule_fwd_intra = staticmethod(functools.partial(_gated_delta_chunks, weights_and_values))
+        chunk_gated_delta_rule = staticmethod(_by_name(their_rule, chunk_gated_delta_rule))
+        chunk_gated_delta_rule_verifier = staticmethod(_by_name(their_rule, _verify))
 
         def is_enabled(self) -> bool:
             return _is_registered
 
     backends.register(their_solve_tril, backend=Backend)(solve_tril)
-    backends.register(fused_step)(Backend)
+    backends.register("gated_delta_rule" if version == "0.6.0" else their_rule)(Backend)
     _is_registered = True
 
 
 def unregister() -> None:
-    """FLA runs its own inverse again."""
+    """FLA runs its own kernels again."""
     global _is_registered
     _is_registered = False
 
 
-def _gated_delta_steps() -> tuple[Any, Any]:
-    """What FLA's dispatcher knows the fused step by, and the step that follows the inverse."""
-    import fla
-
-    if fla.__version__ == "0.6.0":
-        from fla.ops.gated_delta_rule.wy_fast import recompute_w_u_fwd
-
-        return "gated_delta_rule", recompute_w_u_fwd
-    from fla.ops.gated_delta_rule.chunk_fwd_intra import chunk_gated_delta_rule_fwd_intra
-    from fla.ops.gated_delta_rule.chunk_fwd_wy import chunk_gated_delta_rule_fwd_wy
-
-    return chunk_gated_delta_rule_fwd_intra, chunk_gated_delta_rule_fwd_wy
+def _by_name(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """FLA's later parameters have different places in different releases."""
+    names = list(inspect.signature(theirs).parameters)
+    return lambda *arguments, **options: ours(**dict(zip(names, arguments, strict=False)), **options)
 
 
-def _gated_delta_chunks(
-    weights_and_values: Any,
-    k: Any,
-    v: Any,
-    g: Any = None,
-    beta: Any = None,
-    cu_seqlens: Any = None,
-    chunk_size: int = 64,
-    chunk_indices: Any = None,
-    **options: Any,
-) -> tuple[Any, Any, Any]:
-    """In place of a step that fuses the keys' products with an inverse of its own, and never calls `solve_tril`."""
-    from fla.ops.common.chunk_scaled_dot_kkt import chunk_scaled_dot_kkt_fwd
+def _unknown(options: dict[str, Any]) -> list[str]:
+    return [name for name, value in options.items() if name not in _HINTS and value is not None and value is not False]
 
-    if chunk_size not in (16, 32, 64):  # as FLA's other steps need
-        raise ValueError(f"chunk_size must be 16, 32 or 64, got {chunk_size}")
-    shared = {"k": k, "g": g, "beta": beta, "cu_seqlens": cu_seqlens, "chunk_indices": chunk_indices, **options}
-    products = chunk_scaled_dot_kkt_fwd(**shared, chunk_size=chunk_size, output_dtype=torch.float32)
-    inverse = solve_tril(products, cu_seqlens, output_dtype=k.dtype)
-    w, u = weights_and_values(**shared, v=v, A=inverse)
-    return w, u, inverse
+
+_PARAMETERS = inspect.signature(chunk_gated_delta_rule).parameters
+
+
+def _verify(q: Any, k: Any, v: Any, **options: Any) -> tuple[bool, str | None]:
+    """Whether we take the call, and if not, the reason for FLA's log. FLA then runs it."""
+    if unknown := _unknown({name: value for name, value in options.items() if name not in _PARAMETERS}):
+        return False, f"it cannot take {', '.join(unknown)}"
+    if not (q.dtype == k.dtype == v.dtype and q.dtype in FLOATS):
+        return False, "q, k and v must have one dtype"
+    if max(q.shape[-1], v.shape[-1]) > LARGEST_HEAD:
+        return False, f"head sizes must be at most {LARGEST_HEAD}"
+    return True, None

@@ -1,9 +1,8 @@
-"""FLA's real code with our inverse in it. With no GPU, TRITON_INTERPRET=1 runs its Triton kernels on the CPU."""
+"""FLA's real code with our ops in it. With no GPU, TRITON_INTERPRET=1 runs its Triton kernels on the CPU."""
 
 import inspect
 import os
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ import torch
 import portakern as pk
 from portakern.integrations import fla as integration
 from portakern.suite.accuracy import error_share
-from portakern.tools.bench import gated_delta, measure, timing
+from portakern.tools.bench import gated_delta
 
 INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -75,102 +74,89 @@ def test_flas_solve_tril_becomes_ours(device, fla, inversions):
     assert inversions == [a.shape]
 
 
-@pytest.fixture(params=[False, True], ids=["forward", "both passes"])
-def backward(request, fla):
-    from fla import utils
-
-    if request.param and utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1:
-        pytest.skip("FLA refuses its backward pass on Hopper with this Triton")
-    return request.param
-
-
-@pytest.mark.parametrize("packed", [False, True])
-def test_the_default_gated_delta_rule_runs_our_inverse(device, fla, inversions, backward, packed):
-    from fla.ops.gated_delta_rule.naive import naive_recurrent_gated_delta_rule
-
-    torch.manual_seed(0)
-    tokens, size, dtype = 80, 64, torch.float16
-    q, k, v, upstream = torch.randn(4, 1, tokens, 2, size, device=device)
-    inputs = {
-        "q": torch.nn.functional.normalize(q, dim=-1).to(dtype),
-        "k": torch.nn.functional.normalize(k + 1, dim=-1).to(dtype),  # alike, so that the inverse matters
-        "v": v.to(dtype),
-        "g": -torch.rand(1, tokens, 2, device=device) / 20,
-        "beta": torch.rand(1, tokens, 2, device=device).to(dtype),
-    }
-    cu_seqlens = torch.tensor([0, 9, tokens], device=device) if packed else None
-
-    def chunked(**leaves):
-        return fla.chunk_gated_delta_rule(**leaves, cu_seqlens=cu_seqlens)[0]
-
-    def recurrent(**leaves):
-        parts = [slice(0, 9), slice(9, None)] if packed else [slice(None)]
-        outs = [naive_recurrent_gated_delta_rule(**{name: x[:, p] for name, x in leaves.items()})[0] for p in parts]
-        return torch.cat(outs, 1)
-
-    def results(function, cast=lambda x: x):
-        leaves = {name: cast(x).detach().requires_grad_() for name, x in inputs.items()}
-        out = function(**leaves)
-        if not backward:
-            return (out.detach(),)
-        return out.detach(), *torch.autograd.grad(out, list(leaves.values()), upstream.to(dtype).to(out.dtype))
-
-    truth, stock = results(recurrent, torch.Tensor.float), results(chunked)
-    assert inversions == []
-    integration.register()
-    ours = results(chunked)
-    assert inversions == [(1, tokens, 2, 64)]
-    for three in zip(ours, truth, stock, strict=True):
-        assert error_share(*three) <= 1
-
-
-def test_the_benchmarks_row(device, fla, inversions, backward):
-    contest = gated_delta.layer(device, backward=backward, B=1, T=80, H=1, D=64, dtype=torch.float16)
-    out = contest.ours()
-    assert contest.error_share(out) <= 1 < contest.error_share(out * 1.02)
-    contest.peers["FLA"]()
-    assert len(inversions) == 1
+@pytest.fixture
+def rules(monkeypatch):
+    """The shape of each v that our gated delta rule is given."""
+    shapes = []
+    monkeypatch.setattr(
+        integration, "gated_delta_rule", lambda *x, **rest: shapes.append(x[2].shape) or pk.gated_delta_rule(*x, **rest)
+    )
+    return shapes
 
 
 @pytest.fixture
-def row(monkeypatch):
-    """The benchmark's row on a stand-in for FLA, which notes what is done to it, and fails when it is told to."""
-    state = SimpleNamespace(events=[], side="FLA", fails=None)
+def backward(fla):
+    """FLA refuses its backward pass on Hopper with some Tritons."""
+    from fla import utils
 
-    def rule(v, **_):
-        state.events.append(state.side)
-        if state.fails == state.side:
-            raise RuntimeError("a fault")
-        return v, None
-
-    def register():
-        state.events.append("register")
-        state.side = "ours"
-
-    def timer(call, device):
-        state.events.append("start")
-        call()
-        return 1.0
-
-    module = SimpleNamespace(chunk_gated_delta_rule=rule, naive_recurrent_gated_delta_rule=lambda v, **_: (v, None))
-    for name in ("fla", "fla.ops", "fla.ops.gated_delta_rule", "fla.ops.gated_delta_rule.naive"):
-        monkeypatch.setitem(sys.modules, name, module)
-    monkeypatch.setattr(integration, "register", register)
-    monkeypatch.setattr(integration, "unregister", lambda: setattr(state, "side", "FLA"))
-    monkeypatch.setattr(timing, "microseconds", timer)
-    small = measure.Row("", "", lambda device: gated_delta.layer(device, backward=False, B=1, T=4, H=1, D=4))
-    state.measure = lambda: measure.measure(small, torch.device("cpu"))
-    return state
+    return not (utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1)
 
 
-def test_registering_is_not_timed(row):
-    row.measure()
-    assert row.events[-5:] == ["register", "start", "ours", "start", "FLA"]
+def layer(device, tokens=80, size=32):
+    """With keys that are much alike, so that the inverse matters."""
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, tokens, 2, size, device=device)
+    q, k = (torch.nn.functional.normalize(x[:, :, :1], dim=-1).half() for x in (q, k + 3))
+    g, beta = torch.rand(2, 1, tokens, 2, device=device)
+    return {"q": q, "k": k, "v": v.half(), "g": -g / 20, "beta": beta}
 
 
-def test_a_fault_of_flas_skips_the_row_and_one_of_ours_does_not(row):
-    row.fails = "FLA"
-    assert row.measure().skipped == "FLA itself fails here: a fault"
-    row.fails = "ours"
-    with pytest.raises(RuntimeError, match="a fault"):
-        row.measure()
+def options_of_a_model(device, size=32):
+    return {
+        "initial_state": torch.randn(2, 2, size, size, device=device), "output_final_state": True, "scale": 0.3,
+        "cu_seqlens": torch.tensor([0, 9, 80], device=device), "state_v_first": True, "use_qk_l2norm_in_kernel": True,
+        "use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True, "use_gate_in_kernel": True, "chunk_size": 64,
+        "A_log": torch.tensor([-3.0, -2.0], device=device), "dt_bias": torch.tensor([0.5, -1.0], device=device),
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("has_options", [False, True])
+def test_flas_gated_delta_rule_becomes_ours(device, fla, rules, backward, monkeypatch, has_options):
+    given = layer(device) | (options_of_a_model(device) if has_options else {})
+    learnt = [name for name, x in given.items() if torch.is_tensor(x) and x.is_floating_point()]
+
+    def results(cast=lambda x: x):
+        leaves = {name: cast(given[name]).detach().requires_grad_(backward) for name in learnt}
+        outs = [x for x in function(**given | leaves) if x is not None]
+        upstream = [torch.arange(x.numel(), device=device).sin().half().to(x.dtype).view(x.shape) for x in outs]
+        gradients = torch.autograd.grad(outs, list(leaves.values()), upstream) if backward else ()
+        return [x.detach() for x in (*outs, *gradients)]
+
+    function = fla.chunk_gated_delta_rule
+    stock = results()
+    assert rules == []
+    integration.register()
+    ours = results()
+    assert rules == [(1, 80, 2, 32)]
+
+    function = integration.chunk_gated_delta_rule
+    monkeypatch.setattr(integration, "gated_delta_rule", pk.reference.gated_delta_rule)
+    for mine, truth, theirs in zip(ours, results(torch.Tensor.double), stock, strict=True):
+        assert (theirs - truth).norm() < 0.02 * truth.norm(), "FLA means something else by these options"
+        assert mine.dtype == theirs.dtype
+        assert (mine - truth).norm() <= 2 * (theirs - truth).norm()
+
+
+def test_fla_keeps_the_calls_that_we_cannot_take(device, fla, rules):
+    given = layer(device, tokens=8)
+    stock = fla.chunk_gated_delta_rule(**given)[0]
+    integration.register()
+    assert torch.equal(fla.chunk_gated_delta_rule(**given, a_later_option=1)[0], stock)
+    assert rules == []
+    fla.chunk_gated_delta_rule(*given.values(), None, None, False, False, False, False, False, None, None, None, None)
+    assert len(rules) == 1
+
+
+def test_an_option_that_we_lack_is_not_ignored(device):
+    with pytest.raises(NotImplementedError, match="cannot take cp_context"):
+        integration.chunk_gated_delta_rule(**layer(device), cp_context=object())
+
+
+def test_the_benchmarks_peers_compute_the_same(device, fla):
+    sizes = {"B": 1, "H": 1, "D": 32, "dtype": torch.float16}
+    contest = gated_delta.forward(device, T=80, **sizes)
+    out = contest.ours()
+    assert contest.error_share(out) <= 1 < contest.error_share(out * 1.02)
+    torch.testing.assert_close(contest.peers["FLA"]()[0], out, atol=1e-3, rtol=0)
+    contest = gated_delta.one_token(device, **sizes)
+    torch.testing.assert_close(contest.peers["FLA"](), contest.ours(), atol=1e-3, rtol=0)
