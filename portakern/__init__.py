@@ -8,6 +8,7 @@ from portakern.ops.attention import attention, scaled_dot_product_attention
 from portakern.ops.attention.cache_append import append_to_cache
 from portakern.ops.attention.merge import merge_attention
 from portakern.ops.attention.rope import rope
+from portakern.ops.delta_rule import gated_delta_rule
 from portakern.ops.int8 import Int8Weight, PackedWeight, grouped_linear, int8_linear, int8_matmul, quantize
 from portakern.ops.inverse import chunked_inverse
 from portakern.ops.softmax import cross_entropy, log_softmax, softmax
@@ -32,6 +33,7 @@ __all__ = [
     "distributed",
     "flash_attn",
     "from_gguf",
+    "gated_delta_rule",
     "grouped_linear",
     "int8_linear",
     "int8_matmul",

@@ -97,6 +97,17 @@ def _inverse(given: Arguments) -> Layout:
     return Layout(dict.fromkeys(("a", "x", "gradient"), chunks), [chunks])
 
 
+@rule("gated_delta_rule", "gated_delta_rule_backward")
+def _delta_rule(given: Arguments) -> Layout:
+    b = "b" if given["cu_seqlens"] is None else "."  # a packed batch is split by heads alone
+    by_token, gate, state = f"{b}.h.", f"{b}.h", f"{b}h.."
+    names = {"v": by_token, "q": by_token, "k": by_token, "g": gate, "beta": gate, "initial_state": state}
+    if "out_gradient" not in given:
+        return Layout(names, (by_token, state if given["return_state"] else None))
+    results = [None if given[name] is None else names[name] for name in ("q", "k", "v", "g", "beta", "initial_state")]
+    return Layout(names | {"out_gradient": by_token, "state_gradient": state}, results)
+
+
 # The weights come first, so that where activations are split on the same mesh dimension, those are what moves.
 _WEIGHT = {"values": "n.", "scales": "n."}
 

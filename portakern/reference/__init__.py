@@ -4,6 +4,7 @@ They work in their inputs' dtype. Given float64 they are the truth, and given th
 """
 
 from portakern.reference.attention import attention, merge_attention, scaled_dot_product_attention
+from portakern.reference.delta_rule import gated_delta_rule
 from portakern.reference.int8 import grouped_linear, int8_linear, int8_matmul, quantize
 from portakern.reference.inverse import chunked_inverse
 from portakern.reference.kvcache import append_to_cache, flash_attn_with_kvcache
@@ -16,6 +17,7 @@ __all__ = [
     "chunked_inverse",
     "cross_entropy",
     "flash_attn_with_kvcache",
+    "gated_delta_rule",
     "grouped_linear",
     "int8_linear",
     "int8_matmul",

@@ -177,6 +177,16 @@ def rows_by_parts(cut):
     require_same(pk.chunked_inverse, cut(a, 2), dims=[2], layout="bsnd")
     require_same(pk.chunked_inverse, cut(a, 1), dims=[None], transfers=1, layout="bsnd")
 
+    def delta_rule(q, k, v, g, beta, state=None, **options):
+        return pk.gated_delta_rule(q, k, v, g, beta, initial_state=state, return_state=state is not None, **options)
+
+    q, k, v = (normal(2, 20, heads, 16, dtype=torch.float32) / 4 for heads in (2, 2, 4))
+    g, beta, state = -torch.rand(2, 20, 4), torch.rand(2, 20, 4), torch.randn(2, 4, 16, 16)
+    for dim, of_state in ((0, 0), (2, 1)):
+        require_same(delta_rule, *(cut(x, dim) for x in (q, k, v, g, beta)), cut(state, of_state), dims=[dim])
+    q, k, v, beta = (cut(x[:1], 2) for x in (q, k, v, beta))
+    require_same(delta_rule, q, k, v, None, beta, dims=[2], cu_seqlens=torch.tensor([0, 3, 20]))
+
 
 def int8_by_parts(cut):
     a, b = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in ((2, 3, 32), (5, 32)))

@@ -189,6 +189,24 @@ def chunked_inverse(trial):
     trial.check(pk.chunked_inverse, a, factor=4, **options)
 
 
+def gated_delta_rule(trial):
+    form, sizes, packs = trial.form, trial.sizes, trial.form.random() < 0.4
+    D, Dv = (form.choice((32, 64, 128, 128, 256)) - sizes.choice((0, 0, 1, 9)) for _ in range(2))
+    B, T, Hk = 1 if packs else trial.size(3), trial.size(form.choice((4, 200, 200))), sizes.randint(1, 2)
+    H, dtype = Hk * form.choice((1, 2, 3)), form.choice(FLOATS)
+    options = trial.maybe(0.5, scale=sizes.uniform(0.1, 1), return_state=True, normalize_qk=True)
+    if packs:
+        offsets = sorted(sizes.randint(0, T) for _ in range(sizes.randint(2, 5)))
+        options["cu_seqlens"] = trial.tensor([offsets[0] // 2, *offsets[1:]], form.choice(INDICES))
+    states = len(options["cu_seqlens"]) - 1 if packs else B
+    options |= trial.maybe(0.5, initial_state=trial.normal(states, H, D, Dv, dtype=FP32, scale=0.3))
+    q, k = (trial.normal(B, T, Hk, D, dtype=dtype, scale=(4 * D) ** -0.5) for _ in range(2))
+    g, beta = (trial.normal(B, T, H, dtype=form.choice((dtype, FP32))).sigmoid() for _ in range(2))
+    g = g * -sizes.choice((0.05, 0.5, 5)) if sizes.random() < 0.8 else None
+    v, learnt = trial.normal(B, T, H, Dv, dtype=dtype), [name for name in options if name == "initial_state"]
+    trial.check(pk.gated_delta_rule, q, k, v, g, beta, wrt=learnt, **options)
+
+
 def packed_linear(trial):
     form, (rows, cols, depth) = trial.form, _product_sizes(trial)
     dtype, kind, is_grouped = form.choice(FLOATS), form.choice(list(packing.TYPES)), form.random() < 0.5
@@ -206,7 +224,7 @@ def packed_linear(trial):
 OPS = [
     *(attention, attention, attention, scaled_dot_product_attention, merge_attention, rope),
     *(softmax, softmax, log_softmax, cross_entropy, int8_matmul, quantize, int8_linear, chunked_inverse),
-    *(packed_linear, packed_linear),
+    *(packed_linear, packed_linear, gated_delta_rule),
 ]
 
 

@@ -26,6 +26,8 @@ def emulations():
         # Softmax has no products and no copies, so it is the same code wherever these are the same.
         is_new = shapes.setdefault((target.wave_size, target.cluster_limit, target.shared_limit), name) == name
         for case, first in zip(QUICK, itertools.cycle(FIRST_TARGETS)):
+            if case.op == "delta_rule" and name not in FIRST_TARGETS:
+                continue  # its kernels take long to compile, so the other targets are left to `portakern matrix`
             if is_new or case.op != "softmax":
                 yield pytest.param(name, case, id=f"{name}-{case.id}", marks=() if name == first else pytest.mark.slow)
 

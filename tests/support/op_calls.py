@@ -98,6 +98,16 @@ def _quantize_and_attend(q, k_cache, v_cache, lengths, table):
     return pk.attention(q, *caches, kv_lens=lengths + 1, **given), *caches, given["k_scale"]
 
 
+def _delta_rule_inputs(batch, length, sequences):
+    q, k, v = (normal(batch, length, count, 32) for count in (HEADS, HEADS, 2 * HEADS))
+    g, beta = torch.rand(2, batch, length, 2 * HEADS)
+    return [q, k, v, -g, beta.to(BF16), normal(sequences, 2 * HEADS, 32, 32, dtype=FP32)]
+
+
+def _delta_rule(q, k, v, g, beta, state):
+    return pk.gated_delta_rule(q, k, v, g, beta, initial_state=state, return_state=True, normalize_qk=True)
+
+
 CALLS = {
     "attention": Call(
         lambda q, k, v: pk.attention(q, k, v, causal=True, return_lse=True),
@@ -163,6 +173,12 @@ CALLS = {
         lambda a, cuts: pk.chunked_inverse(a, layout="bsnd", cu_seqlens=cuts),
         lambda T: [normal(1, T, HEADS, 16, dtype=FP32) / 8, offsets(T)],
         (0,),
+    ),
+    "gated_delta_rule": Call(_delta_rule, lambda T: _delta_rule_inputs(2, T, 2), (0, 1, 2, 3, 4, 5)),
+    "packed gated_delta_rule": Call(
+        lambda q, k, v, g, beta, _, cuts: pk.gated_delta_rule(q, k, v, None, beta, normalize_qk=True, cu_seqlens=cuts),
+        lambda T: [*_delta_rule_inputs(1, T, 2), offsets(T)],
+        (0, 1, 2, 4),
     ),
 }
 TRAINED = [name for name, call in CALLS.items() if call.learnt]

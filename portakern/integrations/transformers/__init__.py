@@ -18,15 +18,16 @@ PAGED_NAMES = (f"paged|{NAME}", f"{NAME}_paged")
 
 
 def register() -> None:
-    """Adds the attention function, its mask builder and the quantiser. It may be called more than once."""
+    """Adds our attention, its mask builder, the gated delta rule and the quantiser. It may be called more than once."""
     _quantizer()
     from transformers import AttentionInterface
     from transformers.masking_utils import AttentionMaskInterface
 
-    from portakern.integrations.transformers import attention, masks, paged
+    from portakern.integrations.transformers import attention, linear_attention, masks, paged
 
     AttentionInterface.register(NAME, attention.attend)
     AttentionMaskInterface.register(NAME, masks.build)
+    linear_attention.register()
     if paged.IS_SUPPORTED:
         for name in PAGED_NAMES:
             AttentionInterface.register(name, attention.attend_in_batching)

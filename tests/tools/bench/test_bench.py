@@ -115,8 +115,8 @@ def test_models_are_timed_unless_ops_are_chosen():
 
 
 def test_a_row_whose_library_is_missing_is_skipped(monkeypatch, capsys, tmp_path):
-    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", None)
-    results = [measure.measure(row, CPU) for row in gated_delta.ROWS]
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    results = [measure.measure(row, CPU) for row in gated_delta.LAYER_ROWS]
     assert [(result.wrong, result.microseconds) for result in results] == [(None, None)] * 2
     command.print_results(results)
     assert capsys.readouterr().out.count("skipped: ") == 2
