@@ -18,7 +18,6 @@ template <class C> struct BiasGradient {
       pk::Tensor<const T, 2> terms;
       const float* scales;
       pk::Tensor<float, 1> out;
-      int adds;
     )
     static constexpr bool pk_starts_early = true;
   };
@@ -38,7 +37,7 @@ template <class C> struct BiasGradient {
     pk::sync_block();
     if (thread >= strip || first + thread >= args.out.size[0]) return;
     for (int part = 0; part < down; ++part) total.add(shared.sums[part][thread]);
-    if (args.adds) total.add(*args.out.at(first + thread));
+    if (args.chunk.first > 0) total.add(*args.out.at(first + thread));
     *args.out.at(first + thread) = total.value();
   }
 };

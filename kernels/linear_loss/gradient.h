@@ -29,7 +29,7 @@ template <class C> struct Gradient {
       Chunk chunk;
       const float* scale;         // of the whole product, or null
       pk::Tensor<Output, 3> out;  // [splits of the depth, lines, K]
-      int adds, ends;             // whether chunks come before this one, and whether none comes after
+      int ends;                   // whether this is the last chunk
       pk::Jobs jobs;
     )
     static constexpr bool pk_starts_early = true;
@@ -50,7 +50,7 @@ template <class C> struct Gradient {
   static PK_DEVICE void run(const Args& args, Shared& product) {
     pk::await_earlier_kernels();
     const int live = args.chunk.live();
-    if (live == 0 && (!C::transposed || (args.adds && !args.ends))) return;
+    if (live == 0 && (!C::transposed || (args.chunk.first > 0 && !args.ends))) return;
     const auto describe = [&](int number) { return job(args, number, live); };
     product.run(args.jobs, describe, args.terms, args.other, [&](const pk::ProductJob& job, Team& team, auto multiply) {
       const auto out = args.out.matrix(job.split).from(job.row, job.col);
@@ -70,17 +70,18 @@ template <class C> struct Gradient {
   template <class Multiply>
   static PK_DEVICE void accumulate(const Args& args, Team& team, const pk::View<Output>& out, Multiply multiply) {
     constexpr int runs = Shared::rows * Shared::cols / Team::threads / Run::size;
+    const bool adds = args.chunk.first > 0;
     const bool is_whole = out.is_vectorised() && out.rows >= Shared::rows && out.cols >= Shared::cols;
     const float scale = args.scale ? *args.scale : 1.0f;
     Run earlier[runs] = {};
-    if (C::loads_early && args.adds && is_whole)
+    if (C::loads_early && adds && is_whole)
       PK_UNROLL for (int n = 0; n < runs; ++n) earlier[n] = pk::load_vector<Run::size>(parked(out, n));
 
     auto sums = multiply();
     int next = 0;
     team.for_each(sums, [&](float& x, pk::Position) {
       const int n = next / Run::size, i = next++ % Run::size;
-      if (!C::loads_early && i == 0 && args.adds && is_whole) earlier[n] = pk::load_vector<Run::size>(parked(out, n));
+      if (!C::loads_early && i == 0 && adds && is_whole) earlier[n] = pk::load_vector<Run::size>(parked(out, n));
       x = pk::fma(x, scale, earlier[n].as_float(i));
     });
     settle(team, sums);
@@ -92,8 +93,8 @@ template <class C> struct Gradient {
         run[next++ % Run::size] = x;
         if (next % Run::size == 0) pk::store_run<Run::size>(parked(out, next / Run::size - 1), run);
       });
-    } else if (is_whole || !args.adds) {
-      if (is_whole && args.adds) team.sync();  // every lane has its parked sums, which this overwrites
+    } else if (is_whole || !adds) {
+      if (is_whole && adds) team.sync();  // every lane has its parked sums, which this overwrites
       team.write(out, sums);
     } else {
       team.write(out, sums, [&](float x, pk::Position at) {

@@ -13,6 +13,7 @@ from portakern import reference
 from portakern.ops.plan import Plan
 from portakern.ops.softmax import cross_entropy, linear_cross_entropy
 from portakern.ops.softmax.linear import products
+from portakern.ops.softmax.linear.chunk import Chunk
 from portakern.runtime import dispatch
 from portakern.suite.accuracy import error_share
 from portakern.tools.bench.measure import Call, Contest, Row, sample
@@ -66,7 +67,7 @@ def product(device: torch.device, M: int, N: int, K: int) -> Contest:
     plan = Plan(dispatch.site_of(device), [a, b])
     out, tiles = plan.empty((M, N), BF16), products.choose("weight", BF16, plan.site.target)
     left, right = plan.tensors
-    products.gradient(plan, "weight", tiles, left, right, out[None], {"count": None, "first": 0, "size": K})
+    products.gradient(plan, "weight", tiles, left, right, out[None], Chunk(None, 0, K))
 
     def error(out: torch.Tensor) -> float:
         some = sample(M, device)

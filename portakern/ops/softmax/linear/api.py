@@ -12,7 +12,7 @@ from portakern.ops import autocast, checks
 from portakern.ops.op import Op
 from portakern.ops.plan import Plan
 from portakern.ops.softmax import loss
-from portakern.ops.softmax.linear import chunks, products, scaling
+from portakern.ops.softmax.linear import products, scaling, steps
 from portakern.runtime import arrays
 
 
@@ -76,8 +76,8 @@ def forward(
     smoothing: float, wanted: Sequence[bool],
 ) -> tuple[Any, ...]:  # fmt: skip
     """The loss, the count of the rows in it, and the wanted gradients for an upstream gradient of one."""
-    options = chunks.Options(softcap, ignored, reduction == "mean", smoothing)
-    losses, counts, *gradients = chunks.run(plan, x, weight, target, bias, None, options, wanted)
+    options = steps.Options(softcap, ignored, reduction == "mean", smoothing)
+    losses, counts, *gradients = steps.run(plan, x, weight, target, bias, None, options, wanted)
     return *loss.reduced(plan, losses, counts, reduction), *gradients
 
 
@@ -86,12 +86,12 @@ def _backward(
     smoothing: float, wanted: Sequence[bool],
 ) -> tuple[Any, ...]:  # fmt: skip
     """Makes the logits again, for an upstream gradient that differs from row to row."""
-    options = chunks.Options(softcap, ignored, False, smoothing)
-    return chunks.run(plan, x, weight, target, bias, upstream.expand(len(x)), options, wanted)[2:]
+    options = steps.Options(softcap, ignored, False, smoothing)
+    return steps.run(plan, x, weight, target, bias, upstream.expand(len(x)), options, wanted)[2:]
 
 
 def _fake_gradients(x: Any, weight: Any, wanted: Sequence[bool]) -> tuple[torch.Tensor, ...]:
-    kept = chunks.kept_dtype(x.dtype)
+    kept = steps.kept_dtype(x.dtype)
     forms = zip(wanted, (x.shape, weight.shape, weight.shape[:1]), (kept, kept, torch.float32), strict=True)
     return tuple(
         x.new_empty(shape, dtype=dtype) if wants else x.new_empty(0, dtype=torch.float32)

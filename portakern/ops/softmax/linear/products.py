@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from portakern.ops import templates
 from portakern.ops.plan import Plan
 from portakern.ops.shared_memory import first_that_fits, tile, total_bytes
 from portakern.ops.sizes import ceil_div
+from portakern.ops.softmax.linear.chunk import Chunk
 from portakern.runtime import settings, tuning
 from portakern.runtime.targets import Target
 
@@ -88,13 +89,13 @@ def splits(plan: Plan, tiles: Tiles, rows: int, cols: int, depth: int) -> int:
 
 
 def gradient(
-    plan: Plan, role: Role, tiles: Tiles, terms: Any, other: Any, out: Any, chunk: Mapping[str, Any], *,
-    scale: Any = None, adds: bool = False, ends: bool = True,
+    plan: Plan, role: Role, tiles: Tiles, terms: Any, other: Any, out: Any, chunk: Chunk, *, scale: Any = None,
+    ends: bool = True,
 ) -> None:  # fmt: skip
     """`out` is [splits, lines, K]."""
     config = tiles.config(role, terms.dtype, plan.site.target) | {"transposed": role == "weight"}
     config["loads_early"] = plan.site.target.asynchronous_products and out.itemsize == 2
     plan.launch(
-        templates.kernel("linear_loss/gradient", output=out.dtype, **config), terms=terms, other=other, **chunk,
-        scale=scale, out=out, adds=adds, ends=ends, jobs=len(out) * tiles.count(*out.shape[1:]),
+        templates.kernel("linear_loss/gradient", output=out.dtype, **config), terms=terms, other=other,
+        **chunk.fields(), scale=scale, out=out, ends=ends, jobs=len(out) * tiles.count(*out.shape[1:]),
     )  # fmt: skip

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,14 +11,13 @@ from portakern.ops.op import Op
 from portakern.ops.operands import contiguous
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div
+from portakern.ops.softmax.linear.chunk import Chunk
 from portakern.runtime import arguments
 
 _THREADS, _BLOCKS_IN_MULTIPROCESSOR, _WIDTH = 256, 8, 8
 
 
-def launch(
-    plan: Plan, out: Any, parts: Any, scales: Any, chunk: Mapping[str, Any] | None = None, order: Any = None
-) -> torch.Tensor:
+def launch(plan: Plan, out: Any, parts: Any, scales: Any, chunk: Chunk | None = None, order: Any = None) -> None:
     """As kernels/linear_loss/scale.h says."""
     site, rows = plan.site, parts.shape[1]
     if out.numel():
@@ -27,10 +25,9 @@ def launch(
         blocks = ceil_div(rows * site.target.wave_size, _THREADS)
         plan.launch(
             templates.kernel("linear_loss/scale", input=parts.dtype, output=out.dtype),
-            **(chunk or {"count": None, "first": 0, "size": rows}), order=order, parts=parts, scales=scales, out=out,
+            **(chunk or Chunk(None, 0, rows)).fields(), order=order, parts=parts, scales=scales, out=out,
             has_vectors=has_vectors, grid=min(blocks, _BLOCKS_IN_MULTIPROCESSOR * site.device.multiprocessors),
         )  # fmt: skip
-    return out
 
 
 def scaled(plan: Plan, gradient: Any, upstream: Any, dtype: torch.dtype) -> torch.Tensor:
