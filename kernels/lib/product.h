@@ -46,7 +46,8 @@ template <class PipelineType> struct ProductMemory<PipelineType, NoShared> { Pip
 }  // namespace detail
 
 // A kernel's Shared, or part of it. lib/factors.h has the kinds of Left and Right.
-template <class TeamType, class Left, class Right> class Product {
+// If Compensated, a sum of floats keeps what rounding takes from it at each step, for twice the registers.
+template <class TeamType, class Left, class Right, bool Compensated = false> class Product {
   static_assert(Left::depth == Right::depth, "both factors' steps must be equally deep");
   static_assert(Right::planes == 1, "planes are for the left factor");
   static_assert(!(Left::converts && Right::converts), "only one factor may be decoded");
@@ -122,6 +123,7 @@ template <class TeamType, class Left, class Right> class Product {
         if constexpr (Right::converts) add_converted(team, sums[0], together(rings...), b, job, conversions);
         else if constexpr (Left::converts) add_dealt(team, sums[0], together(rings...), a, job);
         else if constexpr (has_blocks) add_blocks(team, total, together(rings...), job.steps);
+        else if constexpr (Compensated) add_compensated(team, sums[0], together(rings...), job.steps);
         else add_rows(team, sums, total, together(rings...), job.steps);
         if constexpr (has_blocks || Left::planes == 2) return total;
         else return sums[0];
@@ -153,6 +155,21 @@ template <class TeamType, class Left, class Right> class Product {
     if constexpr (Left::planes == 2) {  // over a whole row, the planes' sum would overflow int32
       team.for_each(total, sums[0], [](float& x, int low, Position) { x = float(low); });
       team.for_each(total, sums[1], [](float& x, int high, Position) { x = fma(128.0f, float(high), x); });
+    }
+  }
+
+  // Each step adds to what the sum has not taken yet, so terms far smaller than the sum still count.
+  template <class Readers> static PK_DEVICE void add_compensated(TeamType& team, Sums& sum, Readers rings, int steps) {
+    Sums rest[1] = {};
+    for (int step = 0; step < steps; ++step) {
+      software_pipeline(team, 1, stage(rest, rings, [&] {
+        for_each_plane(rest, rings, [&](Sums& part, const auto& a, const auto& b) { team.mma(part, a, b); });
+      }));
+      team.for_each(sum, rest[0], [](float& x, float& part, Position) {
+        const float before = x;
+        x += part;
+        part = abs(x) < infinity() ? part - (x - before) : 0.0f;
+      });
     }
   }
 

@@ -20,17 +20,19 @@ struct Chunk {
   PK_DEVICE int live() const { return count ? pk::clamp(*count - first, 0, size) : size; }
 };
 
+PK_DEVICE float opaque(float x) { return pk::bit_cast<float>(pk::opaque(pk::bit_cast<pk::uint32>(x))); }
+
 struct Softcap {
   float cap, inverse;
 
-  PK_DEVICE explicit Softcap(float cap) : cap(cap), inverse(1.0f / cap) {}
+  PK_DEVICE explicit Softcap(float at) : cap(opaque(at)), inverse(1.0f / cap) {}  // takes no registers between jobs
   PK_DEVICE float operator()(float logit) const { return cap * pk::tanh(logit * inverse); }
   PK_DEVICE float slope(float y) const { return pk::max(pk::fma(y * -inverse, y * inverse, 1.0f), 0.0f); }  // at y
 };
 
 // Makes the compiler finish working a tile out here, and share none of its work before with what comes after.
 template <class Team, class Tile> PK_DEVICE void settle(const Team& team, Tile& tile) {
-  team.for_each(tile, [](float& x, pk::Position) { x = pk::bit_cast<float>(pk::opaque(pk::bit_cast<pk::uint32>(x))); });
+  team.for_each(tile, [](float& x, pk::Position) { x = opaque(x); });
 }
 
 // What logits.h notes of each row of a tile. The target's own column is left out of all three.

@@ -17,7 +17,7 @@ template <class C> struct Gradient {
   using Team = pk::Team<C::wave_rows, C::wave_cols>;
   using Left = pk::Factor<typename C::LeftRing, C::transposed>;
   using Right = pk::Factor<typename C::RightRing, true>;
-  using Shared = pk::Product<Team, Left, Right>;
+  using Shared = pk::Product<Team, Left, Right, sizeof(typename Left::Element) == 4>;
   using Output = typename C::Output;
   using Run = pk::Vector<Output, pk::vector_size<Output>>;
   static constexpr int threads = Shared::threads, resident = 1;

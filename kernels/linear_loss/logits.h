@@ -16,7 +16,7 @@ template <class C> struct Logits {
   using Team = pk::Team<C::wave_rows, C::wave_cols>;
   using Left = pk::Factor<typename C::LeftRing>;
   using Right = pk::Factor<typename C::RightRing>;
-  using Shared = pk::Product<Team, Left, Right>;
+  using Shared = pk::Product<Team, Left, Right, sizeof(typename Left::Element) == 4>;
   using T = typename Left::Element;
   using PerRow = pk::PerRowOf<Team, Shared::rows>;
   static constexpr int threads = Shared::threads, resident = 1;

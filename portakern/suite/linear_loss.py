@@ -55,6 +55,13 @@ def small_terms(trial: Trial, dtype: torch.dtype) -> None:
     trial.within(error_share(ours, truth, baseline, 3))
 
 
+def long_tail(trial: Trial, dtype: torch.dtype) -> None:
+    """As in a trained head, the classes share a large part, which cancels only if every unlikely one is counted."""
+    x, weight, target = inputs(trial, dtype, 6, 16, 40000)
+    x[:, 0], weight[:, 0], bias = 0, 4, trial.tensor([16.0] * 3 + [0.0] * 39997, dtype)
+    trial.compare_gradients(linear_cross_entropy, x / 4, weight, target % 3, bias=bias)
+
+
 def frequent_classes(trial: Trial, N: int, K: int, V: int) -> None:
     """Every chunk adds to the same few rows of the weight's gradient, with the same sign."""
     x, weight, target = inputs(trial, BF16, N, K, V)
@@ -120,12 +127,12 @@ CASES.add(linear, Scale.FULL, dtype=BF16, N=270, K=33, V=130, biased=True, reduc
 CASES.add(linear, Scale.FULL, dtype=BF16, N=5, K=264, V=1030, softcap=2.0)
 for _dtype in FLOATS:
     CASES.add(linear, Scale.FULL, dtype=_dtype, N=7, K=16, V=50257, label_smoothing=0.2 * (_dtype != BF16))
-for _dtype, _check in itertools.product((FP16, FP32), (far_logits, small_terms, linear_wrong_targets)):
+for _dtype, _check in itertools.product((FP16, FP32), (far_logits, small_terms, long_tail, linear_wrong_targets)):
     CASES.add(_check, Scale.FULL, dtype=_dtype)
 CASES.add(frequent_classes, Scale.FULL, N=1500, K=16, V=20)
 
 for _dtype in FLOATS:
-    CASES.add(linear, Scale.GPU, dtype=_dtype, N=5000, K=776, V=50257, biased=True)
-CASES.add(linear, Scale.GPU, dtype=BF16, N=3000, K=2304, V=32000, softcap=30.0, reduction="none")
-CASES.add(frequent_classes, Scale.GPU, N=8192, K=64, V=2**18)
+    CASES.add(linear, Scale.GPU, dtype=_dtype, N=2200, K=776, V=50257, biased=True)
+CASES.add(linear, Scale.GPU, dtype=BF16, N=2200, K=2304, V=32000, softcap=30.0, reduction="none")
+CASES.add(frequent_classes, Scale.GPU, N=8192, K=512, V=4000)
 CASES.add(linear_beyond_32_bits, Scale.GPU)

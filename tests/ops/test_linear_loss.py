@@ -8,7 +8,10 @@ from torch.profiler import ProfilerActivity, profile
 
 import portakern as pk
 from portakern.ops.plan import Plan
-from portakern.ops.softmax.linear import api
+from portakern.ops.softmax.linear import api, products, steps
+from portakern.runtime import dispatch
+from portakern.suite.case import Trial
+from portakern.suite.linear_loss import frequent_classes
 from portakern.tools.bench.timing import microseconds
 
 
@@ -58,6 +61,14 @@ def test_no_product_is_made_that_is_not_needed(reduction, learns, products, monk
     if any(learns):
         loss.backward()
     assert sum(name in ("linear_loss_logits", "linear_loss_gradient") for name in launched) == products
+
+
+@pytest.mark.parametrize("chunks", [8, 40])
+def test_the_weights_gradient_keeps_to_the_rule_over_many_chunks(chunks, device, monkeypatch):
+    """Chunks are made as small as they can be. Forty roundings to bfloat16 can break the rule."""
+    rows = products.choose("logits", torch.bfloat16, dispatch.site_of(device).target).rows
+    monkeypatch.setattr(steps, "_CHUNK_BYTES", 1)
+    frequent_classes(Trial(device, 0), N=chunks * rows, K=16, V=20)
 
 
 def test_a_retained_graph_gives_the_same_bits_again_and_leaves_the_first_alone(device):

@@ -34,12 +34,12 @@ def _cross_entropy(dtype: torch.dtype, width: int, rows: int = 4096) -> Calls:
     return call
 
 
-def _linear_cross_entropy(dtype: torch.dtype) -> Calls:
+def _linear_cross_entropy(dtype: torch.dtype, width: int = 4096, learns_x: bool = True) -> Calls:
     def call(plan: Plan) -> None:
-        x, weight = plan.empty((4096, 1024), dtype), plan.empty((_VOCABULARIES[1], 1024), dtype)
-        target, wanted = plan.empty((4096,), torch.int64), [True, True, False]
-        mean, _, dx, *_ = linear.forward(plan, x, weight, target, None, 0.0, -100, "mean", 0.0, wanted)
-        scaling.scaled(plan, dx, mean, dtype)
+        x, weight = plan.empty((4096, width), dtype), plan.empty((_VOCABULARIES[1], width), dtype)
+        target, wanted = plan.empty((4096,), torch.int64), [learns_x, True, False]
+        mean, *_, dweight, _ = linear.forward(plan, x, weight, target, None, 0.0, -100, "mean", 0.0, wanted)
+        scaling.scaled(plan, dweight, mean, dtype)
 
     return call
 
@@ -56,8 +56,8 @@ def _usual_calls(plan: Plan) -> None:
         for width in _VOCABULARIES:
             _softmax(dtype, width, rows, learns=False)(plan)
             _cross_entropy(dtype, width, rows)(plan)
-    for dtype in HALVES:
-        _linear_cross_entropy(dtype)(plan)
+    for dtype, width in itertools.product(HALVES, (768, 4096)):
+        _linear_cross_entropy(dtype, width)(plan)
 
 
 FAMILY = Family(
@@ -70,7 +70,9 @@ FAMILY = Family(
         "bf16 cross-entropy backward": Example("softmax_loss_backward", _cross_entropy(BF16, 50257)),
         "bf16 broadcast mask's gradient": Example("softmax_mask_gradient", _broadcast_mask),
         "bf16 linear cross-entropy's logits": Example("linear_loss_logits", _linear_cross_entropy(BF16), BF16),
-        "bf16 linear cross-entropy's gradient": Example("linear_loss_gradient", _linear_cross_entropy(BF16), BF16),
+        "bf16 linear cross-entropy's gradient": Example(
+            "linear_loss_gradient", _linear_cross_entropy(BF16, learns_x=False), BF16
+        ),
     },
     _usual_calls,
     suite=["portakern.suite.softmax", "portakern.suite.linear_loss"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -14,10 +15,10 @@ from portakern.ops.shared_memory import first_that_fits, tile, total_bytes
 from portakern.ops.sizes import ceil_div
 from portakern.ops.softmax.linear.chunk import Chunk
 from portakern.runtime import settings, tuning
+from portakern.runtime.dispatch import Site
 from portakern.runtime.targets import Target
 
 Role = Literal["logits", "x", "weight"]  # what a product makes: the logits, or the gradient of one of these
-ROLES: tuple[Role, ...] = ("logits", "x", "weight")
 
 _MOST_SPLITS = 32
 _STEPS_IN_SPLIT = 12  # writing a split's sums, and reading them again, takes as long as this many steps
@@ -44,6 +45,9 @@ class Tiles:
         return {"left_ring": rings[0], "right_ring": rings[1], **team, "shared_bytes": size, "tf32": is_tf32(dtype)}
 
 
+_WIDE, _TALL = Tiles(128, 256, 64, 8, 1, 4), Tiles(256, 192, 64, 8, 1, 3)  # the latter takes less shared memory
+
+
 def is_tf32(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and settings.allows_tf32()
 
@@ -58,7 +62,7 @@ def _tilings(role: Role, dtype: torch.dtype, target: Target) -> Iterator[Tiles]:
     stages = 1 if target.prefetches_in_registers else 3
     if dtype.itemsize == 2 and not target.bulky_operands:
         if target.asynchronous_products:
-            yield from (Tiles(128, 256, 64, 8, 1, 4), Tiles(128, 128, 64, 8, 1, 3))
+            yield from (_WIDE, Tiles(128, 128, 64, 8, 1, 3))
         elif target.wave_size == 64:  # two waves on each SIMD, from one block
             yield tiles(256, 128, 64, 4, 2, 2 if target.lands_tiles_directly else 1)
         elif target.persistent_blocks or target.prefetches_in_registers:
@@ -78,14 +82,19 @@ def choose(role: Role, dtype: torch.dtype, target: Target) -> Tiles:
     return tiles
 
 
-def splits(plan: Plan, tiles: Tiles, rows: int, cols: int, depth: int) -> int:
-    """x's gradient has few tiles and a great depth, so jobs share each tile in the way that ends soonest."""
-    steps, multiprocessors = ceil_div(depth, tiles.depth), plan.site.device.multiprocessors
+def choose_with_splits(site: Site, dtype: torch.dtype, rows: int, cols: int, depth: int) -> tuple[Tiles, int]:
+    """x's gradient has few tiles and a great depth, so jobs share each tile, in the way that ends soonest."""
+    usual = choose("x", dtype, site.target)
+    shapes = (usual, _TALL) if usual == _WIDE else (usual,)
 
-    def duration(parts: int) -> int:
-        return ceil_div(tiles.count(rows, cols) * parts, multiprocessors) * (ceil_div(steps, parts) + _STEPS_IN_SPLIT)
+    def duration(choice: tuple[Tiles, int]) -> int:
+        tiles, splits = choice
+        rounds = ceil_div(tiles.count(rows, cols) * splits, site.device.multiprocessors)
+        return rounds * tiles.rows * tiles.cols * (ceil_div(depth, tiles.depth * splits) + _STEPS_IN_SPLIT)
 
-    return min(range(1, _MOST_SPLITS + 1), key=duration)
+    tiles, splits = min(itertools.product(shapes, range(1, _MOST_SPLITS + 1)), key=duration)
+    tuning.explain(lambda: f"linear cross-entropy, x: {tuning.described(tiles)} in {splits} splits ends soonest.")
+    return tiles, splits
 
 
 def gradient(

@@ -59,17 +59,19 @@ class _Steps:
         self.x, self.weight = as_source(plan, x), as_source(plan, weight)
         self.bias = None if bias is None else contiguous(plan, bias, FP32)
         self.folded = x.dtype == torch.bfloat16 and not options.softcap and not options.smoothing
-        self.tiles = {role: products.choose(role, x.dtype, plan.site.target) for role in products.ROLES}
+        self.logit_tiles = products.choose("logits", x.dtype, plan.site.target)
+        self.weight_tiles = products.choose("weight", x.dtype, plan.site.target)
         pitch = round_up(V, _LINE_BYTES // x.itemsize)
-        self.size = size = _chunk_rows(plan, N, K, pitch * x.itemsize, self.tiles["logits"].rows)
+        self.size = size = _chunk_rows(plan, N, K, pitch * x.itemsize, self.logit_tiles.rows)
         tuning.explain(lambda: f"linear cross-entropy: {N} rows in chunks of {size}.")
 
         self.order, self.count, self.cols = (plan.empty(shape, INT32) for shape in ((N,), (), (size,)))
         self.chosen, self.scales = (plan.empty((size,), FP32) for _ in range(2))
         self.rows = plan.empty((size, self.x.shape[1]), x.dtype)
         self.terms = plan.empty((size, pitch), x.dtype)[:, : round_up(V, VECTOR_BYTES // x.itemsize)]
-        self.statistics = plan.empty((size, ceil_div(V, self.tiles["logits"].cols), 2 + (options.smoothing > 0)), FP32)
-        self.parts = plan.empty((products.splits(plan, self.tiles["x"], size, K, V), size, K), FP32)
+        self.statistics = plan.empty((size, ceil_div(V, self.logit_tiles.cols), 2 + (options.smoothing > 0)), FP32)
+        self.x_tiles, splits = products.choose_with_splits(plan.site, x.dtype, size, K, V)
+        self.parts = plan.empty((splits, size, K), FP32)
 
     def in_order(self) -> list[Chunk]:
         N = len(self.x)
@@ -89,7 +91,7 @@ class _Steps:
         )  # fmt: skip
 
     def logits(self, chunk: Chunk, keeps_terms: bool) -> None:
-        tiles, options = self.tiles["logits"], self.options
+        tiles, options = self.logit_tiles, self.options
         config = tiles.config("logits", self.dtype, self.plan.site.target)
         self.plan.launch(
             templates.kernel("linear_loss/logits", folded=self.folded, **config), rows=self.rows[: chunk.size],
@@ -99,12 +101,12 @@ class _Steps:
         )  # fmt: skip
 
     def finish(self, chunk: Chunk, upstream: Any, losses: Any, counts: Any, wanted: Sequence[bool]) -> None:
-        options, tile_cols = self.options, self.tiles["logits"].cols
+        options, tile_cols = self.options, self.logit_tiles.cols
         self.plan.launch(
             templates.kernel("linear_loss/finish", element=self.dtype, folded=self.folded, tile_cols=tile_cols),
             **chunk.fields(), order=self.order[chunk.first :], cols=self.cols, chosen=self.chosen,
             statistics=self.statistics, classes=len(self.weight), averages=options.averages,
-            depth=self.tiles["weight"].depth, softcap=options.softcap, smoothing=options.smoothing,
+            depth=self.weight_tiles.depth, softcap=options.softcap, smoothing=options.smoothing,
             gain=_HALF_GAIN if self.dtype == torch.float16 and upstream is None else 1.0, upstream=upstream,
             losses=losses, counts=counts, terms=self.terms if any(wanted) else None,
             rows=self.rows if wanted[1] else None, scales=self.scales, grid=chunk.size,
@@ -112,13 +114,13 @@ class _Steps:
 
     def x_gradient(self, chunk: Chunk, out: Any) -> None:
         parts = self.parts[:, : chunk.size]
-        products.gradient(self.plan, "x", self.tiles["x"], self.terms[: chunk.size], self.weight, parts, chunk)
+        products.gradient(self.plan, "x", self.x_tiles, self.terms[: chunk.size], self.weight, parts, chunk)
         scaling.launch(self.plan, out, parts, self.scales, chunk, self.order[chunk.first :])
 
     def weight_gradient(self, chunk: Chunk, out: Any) -> None:
         """Folded rows have each taken their own scale. The others all have the same."""
         products.gradient(
-            self.plan, "weight", self.tiles["weight"], self.terms[: chunk.size], self.rows[: chunk.size], out[None],
+            self.plan, "weight", self.weight_tiles, self.terms[: chunk.size], self.rows[: chunk.size], out[None],
             chunk, scale=None if self.folded else self.scales, ends=chunk.first + chunk.size == len(self.x),
         )  # fmt: skip
 
