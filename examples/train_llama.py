@@ -1,4 +1,4 @@
-"""Trains a small Llama-style model twice from one seed: with portakern's attention and RoPE, and with torch's SDPA.
+"""Trains a small Llama-style model twice from one seed: with portakern's attention, RoPE and loss, and with torch's.
 
 python examples/train_llama.py [--steps 50] [--device cpu]
 """
@@ -31,6 +31,13 @@ def attend_with_torch(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, cos: An
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
 
+def loss_with_torch(x: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> Any:
+    return functional.cross_entropy(functional.linear(x, weight), target)
+
+
+OPS = {"portakern": (attend_with_portakern, pk.linear_cross_entropy), "torch": (attend_with_torch, loss_with_torch)}
+
+
 class Layer(nn.Module):
     def __init__(self, attend: Any) -> None:
         super().__init__()
@@ -49,22 +56,21 @@ class Layer(nn.Module):
         return x + self.down(functional.silu(gate) * value)
 
 
-def train(attend: Any, device: str, steps: int, corpus: ModuleType = argparse) -> list[float]:
+def train(attend: Any, loss_of: Any, device: str, steps: int, corpus: ModuleType = argparse) -> list[float]:
     """Each step's loss, in predicting the next byte of a module's source."""
     batch, length = (2, 96) if device == "cpu" else (16, 512)
     text = torch.tensor(list(inspect.getsource(corpus).encode()))
     torch.manual_seed(0)
-    layers = [
-        nn.Embedding(256, WIDTH),
-        *(Layer(attend) for _ in range(LAYERS)),
-        nn.RMSNorm(WIDTH),
-        nn.Linear(WIDTH, 256),
-    ]
-    model = nn.Sequential(*layers).to(device)
-    optimiser, losses = torch.optim.AdamW(model.parameters(), lr=2e-3), []
+    body = nn.Sequential(nn.Embedding(256, WIDTH), *(Layer(attend) for _ in range(LAYERS)), nn.RMSNorm(WIDTH)).to(
+        device
+    )
+    head = nn.Linear(WIDTH, 256, bias=False).to(device)
+    optimiser, losses = torch.optim.AdamW([*body.parameters(), head.weight], lr=2e-3), []
     for _ in range(steps):
         tokens = text[torch.randint(len(text) - length, (batch, 1)) + torch.arange(length + 1)].to(device)
-        loss = functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        states = body(tokens[:, :-1]).flatten(0, 1)
+        with torch.autocast(states.device.type, torch.bfloat16):
+            loss = loss_of(states, head.weight, tokens[:, 1:].flatten())
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -84,9 +90,7 @@ def main() -> None:
     if options.steps < 1:
         parser.error(f"--steps must be at least 1, got {options.steps}")
 
-    ours, theirs = (
-        train(attend, options.device, options.steps) for attend in (attend_with_portakern, attend_with_torch)
-    )
+    ours, theirs = (train(*ops, options.device, options.steps) for ops in OPS.values())
     print("step  portakern  torch")
     for step in sorted({*range(0, options.steps, 10), options.steps - 1}):
         print(f"{step:4}  {ours[step]:9.4f}  {theirs[step]:.4f}")
