@@ -20,8 +20,11 @@ def rows(op: str, count: int) -> list[Row]:
     return [random_row(chance) for _ in range(count)]
 
 
-def cliffs(results: Iterable[Result]) -> list[tuple[float, str, Result]]:
+def against_best_peers(results: Iterable[Result]) -> list[tuple[float, str, Result]]:
     """The ratio, the best peer and the row, with the worst first."""
     ratios = ((row, [(x, peer) for peer, x in row.speedups.items() if peer not in _LIMITS]) for row in results)
-    against_best = [(*min(peers), row) for row, peers in ratios if peers]
-    return sorted((entry for entry in against_best if entry[0] < CLIFF), key=lambda entry: entry[0])
+    return sorted(((*min(peers), row) for row, peers in ratios if peers), key=lambda entry: entry[0])
+
+
+def cliffs(results: Iterable[Result]) -> list[tuple[float, str, Result]]:
+    return [entry for entry in against_best_peers(results) if entry[0] < CLIFF]

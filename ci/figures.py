@@ -1,0 +1,159 @@
+"""Rewrites the manual's tables of speeds, and its plots, from reports of `portakern bench --save`.
+
+A comment above a table says what goes in it. Names are the benchmark's tables; one that no report has stays as it is.
+
+    <!-- times: name; name -->     each shape's time and rate, and its ratio to each peer
+    <!-- ratios: name; name -->    a row for each name, with each shape's ratio to its first peer
+    <!-- sweep -->                 the random shapes of the reports that follow --sweep
+    <!-- types -->                 the two columns of speeds in the table of GGUF types
+"""
+
+import argparse
+import json
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from portakern.runtime import files
+from portakern.tools.bench import plot, sweep
+from portakern.tools.bench.measure import Result
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+MARKED = re.compile(r"^(<!-- (times|ratios|sweep|types):? ?(.*?) ?-->\n\n)((?:\|.*\n)*)", re.M)
+HEADLINES = {
+    "attention forward": "cuDNN",
+    "attention backward": "cuDNN",
+    "decode": "cuDNN",
+    "softmax": "torch",
+    "cross-entropy, forward and backward": "compiled",
+    "int8_linear, rotated rows": "bf16 linear",
+    "Q4_K": "bf16 linear",
+    "inverse, C <= 64": "FLA",
+    "gated delta rule": "FLA",
+    "GPT-2 124M training step": "compiled",
+    "Llama 3 8B prefill, int8 layers": "compiled",
+    "Llama 3 8B generation": "SDPA",
+}
+Tables = dict[str, list[Result]]
+
+
+def read(paths: Iterable[Path]) -> tuple[Tables, str]:
+    """The rows by table, and the GPU. A later report's row replaces an earlier one's."""
+    rows, gpus = {}, set()
+    for path in paths:
+        report = json.loads(path.read_bytes())
+        gpus.add(report["device"]["name"])
+        for row in report["rows"]:
+            result = Result(**{name: value for name, value in row.items() if name != "kernels"})
+            if result.wrong:
+                raise SystemExit(f"{path}: {result.table}, {result.shape} was wrong: {result.wrong}")
+            rows[result.table, result.shape] = result
+    if len(gpus) > 1:
+        raise SystemExit(f"the reports are from different GPUs: {', '.join(sorted(gpus))}")
+    tables: Tables = {}
+    for result in rows.values():
+        if not result.skipped:
+            tables.setdefault(result.table, []).append(result)
+    return tables, "".join(gpus)
+
+
+def markdown(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (head, ["---"] * len(head), *rows))
+
+
+def mean(ratios: Iterable[float]) -> str:
+    return f"**{statistics.geometric_mean(ratios):.2f}**"
+
+
+def times(tables: Tables, names: Sequence[str]) -> str:
+    results = [result for name in names for result in tables[name]]
+    peers = list(dict.fromkeys(peer for result in results for peer in result.speedups))
+
+    def with_peak(figure: str, result: Result, side: str) -> str:
+        return figure + (f", {result.peak_bytes[side] / 2**30:.2f} GiB" if side in result.peak_bytes else "")
+
+    def cells(result: Result) -> list[str]:
+        label = result.shape if len(names) == 1 else f"{result.table}: {result.shape}"
+        ratios = (with_peak(f"{result.speedups[x]:.2f}", result, x) if x in result.speedups else "" for x in peers)
+        return [label, f"{result.microseconds:.1f}", with_peak(result.rate, result, "portakern"), *ratios]
+
+    rows = [cells(result) for result in results]
+    if len(names) == 1 and len(results) > 1 and all(list(result.speedups) == peers for result in results):
+        rows.append(["mean", "", "", *(mean(result.speedups[peer] for result in results) for peer in peers)])
+    return markdown([names[0].capitalize() if len(names) == 1 else "Call", "µs", "Rate", *(f"× {x}" for x in peers)], rows)
+
+
+def ratios(tables: Tables, names: Sequence[str]) -> str:
+    peer = next(iter(tables[names[0]][0].speedups))
+    found = {name: [result.speedups[peer] for result in tables[name]] for name in names}
+    rows = ([name, *(f"{x:.2f}" for x in own), mean(own)] for name, own in found.items())
+    return markdown([f"× {peer}", *(result.shape for result in tables[names[0]]), "mean"], rows)
+
+
+def swept(tables: Tables) -> str:
+    def cells(name: str, results: list[Result]) -> list[str]:
+        ranked = sweep.against_best_peers(results)
+        (lowest, peer, worst), all_ratios = ranked[0], [ratio for ratio, *_ in ranked]
+        return [name, str(len(ranked)), mean(all_ratios), f"{lowest:.2f}", f"{worst.shape}, beside {peer}"]
+
+    return markdown(["Call", "Shapes", "Mean", "Lowest", "Where"], (cells(*table) for table in tables.items()))
+
+
+def types(tables: Tables, old: str) -> str:
+    def with_speeds(row: re.Match[str]) -> str:
+        by_rows = {result.shape.split()[0]: result.speedups["bf16 linear"] for result in tables[row[2]]}
+        return f"{row[1]}{by_rows['M1']:.2f} | {by_rows['M512']:.2f} |"
+
+    return re.sub(r"^(\| (\w+) \| [\d.]+ \| )[\d.]+ \| [\d.]+ \|", with_speeds, old, flags=re.M)
+
+
+def draw_headlines(tables: Tables, gpu: str) -> None:
+    found = {
+        f"{name} / {peer}": [result.speedups[peer] for result in tables.get(name, ()) if peer in result.speedups]
+        for name, peer in HEADLINES.items()
+    }
+    found = {label: own for label, own in found.items() if own}
+    figure = plot.new_figure()
+    figure.set_size_inches(9, 0.33 * len(found) + 0.6)
+    axes, means = figure.subplots(), [statistics.geometric_mean(own) for own in found.values()]
+    axes.barh(list(found), means, 0.6, color="#9ec3e6", label="geometric mean")
+    dots = [(ratio, place) for place, own in enumerate(found.values()) for ratio in own]
+    axes.scatter(*zip(*dots, strict=True), s=18, color="#12355b", label="one shape", zorder=2)
+    for place, value in enumerate(means):
+        axes.text(0.04, place, f"{value:.2f}", verticalalignment="center")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(f"times the peer's speed, on an {gpu}")
+    axes.legend(frameon=False)
+    figure.savefig(DOCS / "speed.png", dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("reports", nargs="+", type=Path)
+    parser.add_argument("--sweep", nargs="*", type=Path, default=[])
+    given = parser.parse_args()
+    (tables, gpu), (sweeps, _) = read(given.reports), read(given.sweep)
+
+    def rewritten(marked: re.Match[str]) -> str:
+        comment, kind, names, old = marked[1], marked[2], marked[3].split("; "), marked[4]
+        try:
+            if kind == "sweep":
+                return comment + (swept(sweeps) if sweeps else old)
+            return comment + (types(tables, old) if kind == "types" else {"times": times, "ratios": ratios}[kind](tables, names))
+        except KeyError as lacking:
+            print(f"no report has {lacking}, so its table stays")
+            return marked[0]
+
+    for page in sorted(DOCS.glob("*.md")):
+        if (text := MARKED.sub(rewritten, old := page.read_text())) != old:
+            files.write(page, text)
+    draw_headlines(tables, gpu)
+    if widths := tables.get("softmax of 256 MiB, by width"):
+        plot.save(plot.new_figure(), widths, gpu, DOCS / "softmax-widths.png")
+
+
+if __name__ == "__main__":
+    main()
