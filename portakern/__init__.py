@@ -11,7 +11,7 @@ from portakern.ops.attention.rope import rope
 from portakern.ops.delta_rule import gated_delta_rule
 from portakern.ops.int8 import Int8Weight, PackedWeight, grouped_linear, int8_linear, int8_matmul, quantize
 from portakern.ops.inverse import chunked_inverse
-from portakern.ops.softmax import cross_entropy, log_softmax, softmax
+from portakern.ops.softmax import cross_entropy, linear_cross_entropy, log_softmax, softmax
 from portakern.runtime.errors import CompileError, DeviceError, Error, ToolchainError
 from portakern.runtime.kernel import Kernel
 from portakern.runtime.settings import config
@@ -38,6 +38,7 @@ __all__ = [
     "int8_linear",
     "int8_matmul",
     "integrations",
+    "linear_cross_entropy",
     "log_softmax",
     "merge_attention",
     "nn",

@@ -91,6 +91,40 @@ def _loss_gradient(given: Arguments) -> Layout:
     return Layout({"logits": "n.", "target": "n", "statistics": "n.", "upstream": "n"}, ["n."])
 
 
+_HEAD = {"x": "n.", "target": "n", "upstream": "n"}  # the weight and the bias are needed whole
+
+
+def _head_gradients(given: Arguments) -> list[str | None]:
+    return [names if wants else None for names, wants in zip(("n.", "..", "."), given["wanted"], strict=True)]
+
+
+@rule("linear_cross_entropy")
+def _linear_loss(given: Arguments) -> Layout:
+    def reduced(op: Any, parts: Arguments, split: Split) -> Any:
+        total, count, *gradients = op(*(parts | {"reduction": "sum"}).values())
+        total, count = split.summed(torch.stack([total, count]))
+        if given["reduction"] == "sum":
+            return total.clone(), count.clone(), *gradients
+        for gradient in gradients:
+            torch.ops.portakern.scale_gradient(gradient, 1 / count.clamp(min=1))
+        return total / count, count.clone(), *gradients
+
+    if given["reduction"] == "none":
+        return Layout(_HEAD, ("n", "n", *_head_gradients(given)))
+    return Layout(_HEAD, (None, None, *_head_gradients(given)), reduced)
+
+
+@rule("linear_cross_entropy_backward")
+def _linear_loss_gradient(given: Arguments) -> Layout:
+    return Layout(_HEAD, _head_gradients(given))
+
+
+@rule("scaled_gradient")
+def _scaled_gradient(given: Arguments) -> Layout:
+    rows = "n."[: given["gradient"].dim()]
+    return Layout({"gradient": rows, "upstream": "n"}, [rows])
+
+
 @rule("chunked_inverse", "chunked_inverse_backward")
 def _inverse(given: Arguments) -> Layout:
     chunks = "b.h." if given["layout"] == "bsnd" else _rows(given["a" if "a" in given else "x"].dim() - 2) + ".."

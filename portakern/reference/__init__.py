@@ -9,7 +9,7 @@ from portakern.reference.int8 import grouped_linear, int8_linear, int8_matmul, q
 from portakern.reference.inverse import chunked_inverse
 from portakern.reference.kvcache import append_to_cache, flash_attn_with_kvcache
 from portakern.reference.rope import rope
-from portakern.reference.softmax import cross_entropy, log_softmax, softmax
+from portakern.reference.softmax import cross_entropy, linear_cross_entropy, log_softmax, softmax
 
 __all__ = [
     "append_to_cache",
@@ -21,6 +21,7 @@ __all__ = [
     "grouped_linear",
     "int8_linear",
     "int8_matmul",
+    "linear_cross_entropy",
     "log_softmax",
     "merge_attention",
     "quantize",

@@ -171,6 +171,15 @@ def rows_by_parts(cut):
     for reduction in ("mean", "sum", "none"):
         how = {"dims": [0]} if reduction == "none" else {"dims": [None], "transfers": 1}
         require_same(pk.cross_entropy, cut(x[0, :5], 0), cut(target, 0), reduction=reduction, **how)
+        head = {"bias": cut(x[2, 0], None), "reduction": reduction}
+        require_same(
+            pk.linear_cross_entropy,
+            cut(x[0, :5], 0),
+            cut(x[1:].flatten(0, 1)[:10] / 4, None),
+            cut(target, 0),
+            **head,
+            **how,
+        )
 
     a = normal(3, 16, 2, 16, dtype=torch.float32) / 4
     require_same(pk.chunked_inverse, cut(a.transpose(1, 2), 0), dims=[0])

@@ -113,7 +113,7 @@ def test_mixed_devices(gpu):
         pk.int8_matmul(A.to(gpu), A)
 
 
-@pytest.mark.parametrize("op", [*OPS, pk.log_softmax, pk.cross_entropy])
+@pytest.mark.parametrize("op", [*OPS, pk.log_softmax, pk.cross_entropy, pk.linear_cross_entropy])
 def test_twin_has_the_same_signature(op):
     assert inspect.signature(getattr(pk.reference, op.__name__)) == inspect.signature(op)
 

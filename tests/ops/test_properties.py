@@ -121,6 +121,24 @@ def cross_entropy(trial):
     trial.check(pk.cross_entropy, trial.normal(rows, classes, dtype=form.choice(FLOATS), scale=3), target, **options)
 
 
+def linear_cross_entropy(trial):
+    form, sizes = trial.form, trial.sizes
+    most_rows, most_classes = form.choice(((600, 40), (70, 600)))
+    rows, depth, classes, dtype = (
+        trial.size(most_rows),
+        trial.size(70),
+        trial.size(most_classes, 1),
+        form.choice(FLOATS),
+    )
+    target, ignored = trial.integers(rows, low=0, high=classes - 1, dtype=form.choice(INDICES)), sizes.choice((-100, 0))
+    target[:: sizes.randint(1, 9)] = ignored
+    options = {"ignore_index": ignored, "reduction": sizes.choice(("mean", "sum", "none"))}
+    options |= trial.maybe(0.3, label_smoothing=sizes.uniform(0.01, 1), softcap=sizes.uniform(1, 30))
+    bias = trial.maybe(bias=trial.normal(classes, dtype=dtype))
+    x, weight = trial.normal(rows, depth, dtype=dtype), trial.normal(classes, depth, dtype=dtype, scale=0.4)
+    trial.check(pk.linear_cross_entropy, x, weight, target, wrt=list(bias), **bias, **options)
+
+
 def _product_sizes(trial):
     most_rows, most_cols, most_depth = trial.form.choice(((9, 70, 5000), (300, 300, 300)))
     rows = [trial.size(most_rows)] if trial.sizes.random() < 0.6 else [trial.size(3), trial.size(most_rows // 3)]
@@ -224,7 +242,7 @@ def packed_linear(trial):
 OPS = [
     *(attention, attention, attention, scaled_dot_product_attention, merge_attention, rope),
     *(softmax, softmax, log_softmax, cross_entropy, int8_matmul, quantize, int8_linear, chunked_inverse),
-    *(packed_linear, packed_linear, gated_delta_rule),
+    *(packed_linear, packed_linear, gated_delta_rule, linear_cross_entropy),
 ]
 
 

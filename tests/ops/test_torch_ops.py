@@ -92,6 +92,7 @@ WITH_DEFAULTS = {
     pk.softmax: ("log_softmax", 1),
     pk.log_softmax: ("log_softmax", 1),
     pk.cross_entropy: ("cross_entropy", 2),
+    pk.linear_cross_entropy: ("linear_cross_entropy", 3),
     pk.int8_matmul: ("int8_matmul", 3),
     pk.int8_linear: ("int8_linear", 4),
     pk.chunked_inverse: ("chunked_inverse", 1),
@@ -235,6 +236,7 @@ def test_attention_is_deterministic_on_request(device):
 
 # Products take autocast's dtype, as torch's do. So do no other inputs.
 FACTORS = {name: (0, 1, 2) for name in CALLS if "attention" in name and "merge" not in name} | {"int8_linear": (0,)}
+FACTORS |= {name: (0, 1) for name in CALLS if "linear_cross_entropy" in name}
 
 
 @each_call

@@ -72,6 +72,10 @@ def _quantize(w):
     return weight.values, weight.scales, weight.dequantize()
 
 
+def _head(length):
+    return [normal(length, SIZE), normal(CLASSES, SIZE) / 8, torch.randint(CLASSES, (length,)), normal(CLASSES)]
+
+
 def _paged(length):
     pages = length // 16 + 8  # unlike every other size, or the compiler would take the two for one
     table = torch.randperm(2 * pages, dtype=torch.int32).view(2, pages)
@@ -156,6 +160,16 @@ CALLS = {
     ),
     "log_softmax": Call(pk.log_softmax, lambda T: [normal(T, CLASSES)], (0,)),
     "cross_entropy": Call(pk.cross_entropy, lambda T: [normal(T, CLASSES), torch.randint(CLASSES, (T,))], (0,)),
+    "linear_cross_entropy": Call(
+        lambda x, weight, target, bias: pk.linear_cross_entropy(x, weight, target, bias=bias),
+        _head,
+        (0, 1, 3),
+    ),
+    "each row's linear_cross_entropy": Call(
+        lambda x, weight, target, bias: pk.linear_cross_entropy(x, weight, target, bias=bias, reduction="none"),
+        _head,
+        (0, 1, 3),
+    ),
     "int8_matmul": Call(pk.int8_matmul, lambda T: [int8(T, SIZE), int8(48, SIZE), normal(T, dtype=FP32)]),
     "int8_linear": Call(
         lambda x, bias, values, scales: pk.int8_linear(x, pk.Int8Weight(values, scales, 200), bias),

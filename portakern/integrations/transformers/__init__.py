@@ -1,4 +1,7 @@
-"""Hugging Face Transformers: `register()`, then `attn_implementation="portakern"` or `Int8Config()`; `load_gguf`."""
+"""Hugging Face Transformers: `register()`, then `attn_implementation="portakern"` or `Int8Config()`.
+
+Also `load_gguf` and `fuse_loss`.
+"""
 
 from __future__ import annotations
 
@@ -50,6 +53,18 @@ def load_gguf(
     model, loaded = gguf_model.load(path, device, dtype, tokenizer)
     _make_saveable(model, selection.Options.checked(None, True, None, None))
     return model, loaded
+
+
+def fuse_loss(model: Any) -> Any:
+    """In training mode, `labels=` then gives the same loss by `pk.linear_cross_entropy`, and `logits=None`.
+
+    It changes the model in place, and returns it. A model whose loss it cannot match raises ValueError.
+    """
+    _check_release()
+    from portakern.integrations.transformers import fused_loss
+
+    fused_loss.fuse(model)
+    return model
 
 
 def _check_release() -> None:

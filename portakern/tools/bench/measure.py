@@ -31,6 +31,7 @@ class Contest:
     timer: Callable[[Call, torch.device], float] = timing.microseconds
     rounds: int = 1  # in each of which every side is timed in turn, so that a slow spell falls on all alike
     unit: str = ""  # what each time is for, if its rate is worth giving
+    weighs: bool = False  # whether each side's peak memory on a GPU is measured too
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Result:
     speedups: dict[str, float] = field(default_factory=dict)  # our rate over the peer's
     peer_rates: dict[str, str] = field(default_factory=dict)
     skipped_peers: dict[str, str] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # beyond the inputs: "portakern", and each peer
 
 
 def measure(row: Row, device: torch.device) -> Result:
@@ -107,7 +109,17 @@ def measure(row: Row, device: torch.device) -> Result:
         if contest.unit:
             result.peer_rates[name] = f"{1e6 / result.peer_microseconds[name]:.1f} {contest.unit}/s"
         result.speedups[name] = result.peer_microseconds[name] / contest.peer_work.get(name, 1) / took
+    if contest.weighs and device.type == "cuda":
+        sides = {"portakern": contest.ours, **{name: contest.peers[name] for name in peer_times}}
+        result.peak_bytes = {name: _peak_bytes(call, device) for name, call in sides.items()}
     return result
+
+
+def _peak_bytes(call: Call, device: torch.device) -> int:
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 def _first_line(error: Exception) -> str:

@@ -59,8 +59,10 @@ def _figures(row: measure.Result, peers: list[str]) -> list[str]:
     if row.skipped:
         return [f"skipped: {row.skipped}"]
     theirs = {peer: f"{time:.1f} us" for peer, time in row.peer_microseconds.items()} | row.peer_rates
+    peaks = {side: f", {size / 2**30:.2f} GiB" for side, size in row.peak_bytes.items()}
+    theirs = {peer: figure + peaks.get(peer, "") for peer, figure in theirs.items()}
     against = (f"{row.speedups[peer]:.2f}x ({theirs[peer]})" if peer in theirs else "skipped" for peer in peers)
-    return [f"{row.microseconds:.1f}", row.rate, *against]
+    return [f"{row.microseconds:.1f}", row.rate + peaks.get("portakern", ""), *against]
 
 
 def run_tuning(workloads: list[tune.Workload], device: torch.device, as_json: bool) -> None:

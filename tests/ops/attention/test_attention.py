@@ -29,9 +29,7 @@ def seeded():
 @pytest.mark.slow
 def test_training_follows_torch(device):
     example = runpy.run_path(str(ROOT / "examples" / "train_llama.py"))
-    ours, theirs = (
-        example["train"](example[f"attend_with_{name}"], device.type, 50) for name in ("portakern", "torch")
-    )
+    ours, theirs = (example["train"](*ops, device.type, 50) for ops in example["OPS"].values())
     print(f"loss {ours[0]:.3f} to {ours[-1]:.3f}, largest gap {example['largest_gap'](ours, theirs):.3%}")
     assert ours[-1] < 0.6 * ours[0]
     assert example["largest_gap"](ours, theirs) <= example["TOLERANCE"]

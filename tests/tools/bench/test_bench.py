@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from portakern.tools import bench
-from portakern.tools.bench import gated_delta, generation, measure, models, plot
+from portakern.tools.bench import gated_delta, generation, linear_loss, measure, models, plot
 from portakern.tools.cli import bench as command
 from portakern.tools.cli.common import Op
 
@@ -54,6 +54,7 @@ def test_rows_are_checked_timed_and_drawn(tmp_path):
         (bench.packed.experts, ("int8", 4, 32, 128, 40)),
         (bench.softmax.backward, (8, 301)),
         (bench.softmax.loss, (8, 301)),
+        (linear_loss.product, (40, 32, 104)),
         (bench.softmax.along_the_middle, (4, 9, 10)),
         (bench.inverse.packed, (64, 4, 256, 2)),
     ],
@@ -62,6 +63,13 @@ def test_a_row_tells_right_from_wrong(set_up, sizes):
     contest = set_up(CPU, *sizes)
     result = contest.ours()
     assert contest.error_share(result) <= 1 < contest.error_share(result * 1.2)
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_the_fused_loss_is_judged_by_each_gradient(learns):
+    contest = linear_loss.loss(CPU, 40, 32, 100, learns)
+    *others, last = contest.ours()
+    assert contest.error_share([*others, last]) <= 1 < contest.error_share([*others, last * 1.2])
 
 
 def test_the_sweep_is_drawn_as_bandwidth(tmp_path):
