@@ -3,7 +3,7 @@
 // Config: First, Second and Output, the operands' types, with has_second; rank, with rows along the last dimension;
 // first_in_step and second_in_step, if that input's runs are aligned where the output's are;
 // split, if several blocks share a row, and cluster, their number if they form one;
-// across, if neighbouring threads take neighbouring rows.
+// across, if neighbouring threads take neighbouring rows; in_strips, if each takes `width` of them, from its `row` on.
 #pragma once
 
 namespace softmax {
@@ -39,6 +39,7 @@ template <class C> struct Place {
     lane = C::across ? thread >> all.log2_rows : thread & (lanes - 1);
     part = block % parts;
     row = (pk::int64(block / parts) << all.log2_rows) + row_in_block;
+    if constexpr (C::in_strips) row *= C::width;
     exists = row < all.rows;
     if (!exists) row = 0;
     pk::uint64 rest = row;

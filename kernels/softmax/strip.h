@@ -2,7 +2,7 @@
 // rows, and a block or a single wave takes a strip of such vectors. A lane's last batch waits in registers, and any
 // others are read again.
 //
-// It takes sweep.h's ops that write, and that hide nothing. Its Rows have only the first row of each vector.
+// It takes sweep.h's ops that write, and that hide nothing.
 //
 // Config: that of row.h; width, the rows in a vector; runs, the vectors in a batch; is_long; threads, resident.
 #pragma once

@@ -74,10 +74,9 @@ def launch(
     rows_in_block = shared.threads // shared.lanes
     log2s: dict[str, Any] = {"log2_lanes": shared.lanes.bit_length() - 1, "log2_rows": rows_in_block.bit_length() - 1}
     if shared.strips:
-        leading = [None if view is None else view[..., ::width, :] for view in (first, second, out)]
         plan.launch(
-            templates.kernel(f"softmax/{name}", **config), first=leading[0], second=leading[1], out=leading[2],
-            rows=shape.rows // width, **log2s, parts=1, kept=0, **others, block=shared.threads * shared.strips,
+            templates.kernel(f"softmax/{name}", **config), first=first, second=second, out=out, rows=shape.rows,
+            **log2s, parts=1, kept=0, **others, block=shared.threads * shared.strips,
             grid=ceil_div(shape.rows // width, rows_in_block * shared.strips),
             shared_bytes=shared.exchanged_bytes(site.target),
         )  # fmt: skip

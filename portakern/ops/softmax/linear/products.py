@@ -69,7 +69,7 @@ def _tilings(role: Role, dtype: torch.dtype, target: Target) -> Iterator[Tiles]:
             yield tiles(128, 128, 64, 4, 2, stages)
         else:
             yield tiles(128, 128, 32, 2, 2, stages)
-    small = tiles(64, 64, 32, 2, 2, stages)
+    small = tiles(64, 32 if target.bulky_operands and dtype.itemsize == 4 else 64, 32, 2, 2, stages)
     yield from (small, replace(small, stages=1))
 
 
