@@ -30,7 +30,7 @@ def fuse(module: torch.nn.Module) -> None:
         return
     # It replaces `forward`, since PEFT calls that and so passes any hooks by.
     forward, own = _fused_forward(inspect.signature(model.forward)), vars(model).get("forward")
-    _rehearse(model, model.forward)
+    _rehearse(model)
     model._unfused_forward, model.forward = own, types.MethodType(forward, model)
 
 
@@ -98,15 +98,15 @@ def _head(model: PreTrainedModel) -> torch.nn.Module:
     return head
 
 
-def _rehearse(model: PreTrainedModel, forward: Callable[..., Any]) -> None:
+def _rehearse(model: PreTrainedModel) -> None:
     """Runs the model from its last hidden states on, so that a refusal comes now and not at the first step."""
     call = _Call(_head(model), lambda x, *_, **options: x.new_zeros(()))
     linear = next(part for part in call.head.modules() if isinstance(part, torch.nn.Linear))
     states = torch.zeros(1, 2, linear.in_features, dtype=linear.weight.dtype, device=linear.weight.device)
     ids = torch.zeros(1, 2, dtype=torch.int64, device=states.device)
     try:
-        with torch.no_grad(), _without_bodies(model, states):
-            _deferring(call, forward, input_ids=ids, labels=ids)
+        with torch.no_grad(), _without_bodies(model, call.head, states):
+            _deferring(call, model.forward, input_ids=ids, labels=ids)
     except UnmatchedError:
         raise
     except Exception:  # it needs more than two tokens and their states. Every step makes the same checks
@@ -140,8 +140,9 @@ class _LastStates:
 
 
 @contextlib.contextmanager
-def _without_bodies(model: PreTrainedModel, states: torch.Tensor) -> Iterator[None]:
-    bodies = {name: child for name, child in model.named_children() if isinstance(child, PreTrainedModel)}
+def _without_bodies(model: PreTrainedModel, head: torch.nn.Module, states: torch.Tensor) -> Iterator[None]:
+    inner = ((name, child) for name, child in model.named_children() if isinstance(child, PreTrainedModel))
+    bodies = {name: child for name, child in inner if head not in child.modules()}
     for name, body in bodies.items():
         setattr(model, name, _Body(body, states))
     try:

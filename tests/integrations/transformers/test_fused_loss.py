@@ -31,7 +31,22 @@ def require_match(stock, fused=None, within=1e-5, **inputs):
     assert distance(ours.loss, theirs.loss) < within and distance(gradients, truth) < within
 
 
+class Wrapper(transformers.PreTrainedModel):
+    def __init__(self, inner):
+        super().__init__(inner.config)
+        self.inner = inner
+
+    _supports_sdpa = True
+
+    def get_output_embeddings(self):
+        return self.inner.lm_head
+
+    def forward(self, input_ids, labels=None):
+        return self.inner(input_ids, labels=labels)
+
+
 MODELS = {
+    "around a whole model": lambda: Wrapper(tiny()),
     "plain": tiny,
     "tied": lambda: tiny("gpt2"),
     "capped": lambda: tiny("gemma2", head_dim=32, final_logit_softcapping=0.7),
