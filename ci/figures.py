@@ -35,6 +35,7 @@ HEADLINES = {
     "Llama 3 8B prefill, int8 layers": "compiled",
     "Llama 3 8B generation": "SDPA",
 }
+TIMES = "\N{MULTIPLICATION SIGN}"
 Tables = dict[str, list[Result]]
 
 
@@ -81,14 +82,15 @@ def times(tables: Tables, names: Sequence[str]) -> str:
     rows = [cells(result) for result in results]
     if len(names) == 1 and len(results) > 1 and all(list(result.speedups) == peers for result in results):
         rows.append(["mean", "", "", *(mean(result.speedups[peer] for result in results) for peer in peers)])
-    return markdown([names[0].capitalize() if len(names) == 1 else "Call", "µs", "Rate", *(f"× {x}" for x in peers)], rows)
+    title = names[0] if len(names) == 1 else "call"
+    return markdown([title, "µs", "rate", *(f"{TIMES} {peer}" for peer in peers)], rows)
 
 
 def ratios(tables: Tables, names: Sequence[str]) -> str:
     peer = next(iter(tables[names[0]][0].speedups))
     found = {name: [result.speedups[peer] for result in tables[name]] for name in names}
     rows = ([name, *(f"{x:.2f}" for x in own), mean(own)] for name, own in found.items())
-    return markdown([f"× {peer}", *(result.shape for result in tables[names[0]]), "mean"], rows)
+    return markdown([f"{TIMES} {peer}", *(result.shape for result in tables[names[0]]), "mean"], rows)
 
 
 def swept(tables: Tables) -> str:
@@ -97,7 +99,7 @@ def swept(tables: Tables) -> str:
         (lowest, peer, worst), all_ratios = ranked[0], [ratio for ratio, *_ in ranked]
         return [name, str(len(ranked)), mean(all_ratios), f"{lowest:.2f}", f"{worst.shape}, beside {peer}"]
 
-    return markdown(["Call", "Shapes", "Mean", "Lowest", "Where"], (cells(*table) for table in tables.items()))
+    return markdown(["call", "shapes", "mean", "lowest", "where"], (cells(*table) for table in tables.items()))
 
 
 def types(tables: Tables, old: str) -> str:
@@ -142,7 +144,9 @@ def main() -> None:
         try:
             if kind == "sweep":
                 return comment + (swept(sweeps) if sweeps else old)
-            return comment + (types(tables, old) if kind == "types" else {"times": times, "ratios": ratios}[kind](tables, names))
+            if kind == "types":
+                return comment + types(tables, old)
+            return comment + (times if kind == "times" else ratios)(tables, names)
         except KeyError as lacking:
             print(f"no report has {lacking}, so its table stays")
             return marked[0]

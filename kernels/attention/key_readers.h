@@ -15,7 +15,7 @@ template <class C, class Block, class Buffer, class Reader> class Widener {
   using Bytes = pk::Vector<pk::int8, 16>;
   static constexpr int sharers = Block::threads / Buffer::rows;
   static constexpr int count = pk::ceil_div(Buffer::cols / Bytes::size, sharers);
-  static constexpr int scales_at_once = 8;
+  static constexpr int scales_at_once = 4;
   static_assert(Block::threads % Buffer::rows == 0, "each row has as many threads");
 
  public:
@@ -40,7 +40,7 @@ template <class C, class Block, class Buffer, class Reader> class Widener {
     return (n * sharers + pk::uint32(pk::thread_index()) / Buffer::rows % sharers) * Bytes::size;
   }
 
-  // A barrier waits for loads that are on their way, so several steps' come at once. An unused key's is not read.
+  // Several steps' come at once, so that they share one wait. An unused key's is not read.
   PK_DEVICE float next_scale() {
     if (step_ % scales_at_once == 0)
       PK_UNROLL for (int n = 0; n < scales_at_once; ++n) {

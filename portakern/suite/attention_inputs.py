@@ -73,7 +73,8 @@ def problem(
         shifts = torch.arange(sequences)[:, None] * 37
         begins = (torch.arange(q.shape[1]) + shifts) // spans * spans - shifts
         rest["key_spans"] = trial.tensor(torch.stack([begins, begins + spans], -1), index)
-        rest["key_spans"][0, :2] = trial.tensor([[9, 3], [torch.iinfo(index).min, torch.iinfo(index).max]], index)
+        wild = trial.tensor([[9, 3], [torch.iinfo(index).min, torch.iinfo(index).max]], index)
+        rest["key_spans"][0, :2] = wild[: q.shape[1]]
     if sinks:
         rest["sinks"] = trial.normal(heads, dtype=FP32, scale=2)
     if alibi:

@@ -11,7 +11,7 @@ from configs import EMULATED, GPU_CONFIGS
 from random_trial import RandomTrial
 
 import portakern as pk
-from portakern.ops.checks import FLOATS, INDICES
+from portakern.ops.checks import BYTES, FLOATS, INDICES
 from portakern.reference.int8 import rotated
 from portakern.suite import attention_inputs
 from portakern.suite.accuracy import require_equal
@@ -44,10 +44,13 @@ def attention(trial):
         causal=sizes.choice((True, "top_left")), scale=sizes.choice((0.05, 0.2)), return_lse=True,
         window=(trial.size(most_keys), sizes.choice((None, 0, trial.size(40)))),
     ) | trial.maybe(0.2, softcap=sizes.uniform(1, 5), dropout_p=sizes.uniform(0.05, 0.6))  # fmt: skip
+    shape |= trial.maybe(0.15, cache=form.choice(BYTES))
+    if "packed" not in kind:
+        shape |= trial.maybe(0.15, spans=trial.size(200, 1))
     tensors, options = attention_inputs.problem(trial, **shape, **options)
     learnt = [name for name in ("mask", "sinks") if name in options and options[name].is_floating_point()]
     with deterministic(form.random() < 0.3):
-        trial.check(pk.attention, *tensors, learns=size <= 256 and "paged" not in kind, wrt=learnt, **options)
+        trial.check(pk.attention, *tensors, learns="cache" not in shape and "paged" not in kind, wrt=learnt, **options)
 
 
 def scaled_dot_product_attention(trial):

@@ -38,7 +38,7 @@ class RandomTrial(FencedTrial):
         """The same values, with poison in any gaps. Only a broadcast changes them."""
         layout, order = self._layouts.choice(LAYOUTS), list(range(values.dim()))
         dim = self.sizes.randrange(max(values.dim(), 1))
-        if layout == "broadcast" and values.dim() and values.is_floating_point() and values.isfinite().all():
+        if layout == "broadcast" and values.dim() and values.is_floating_point() and values.float().isfinite().all():
             return self.tensor(values.narrow(dim, 0, min(values.shape[dim], 1)), values.dtype).expand_as(values)
         if layout == "permuted":
             self.sizes.shuffle(order)
