@@ -8,6 +8,7 @@ from configs import EMULATED, FIRST_TARGETS, GPU_CONFIGS, slow_but_for
 import portakern as pk
 from portakern import suite
 from portakern.runtime import targets
+from portakern.suite import linear_loss
 
 QUICK = [case for case in suite.CASES if case.scale == suite.Scale.QUICK]
 
@@ -23,11 +24,11 @@ def emulations():
     shapes = {}
     for name in (*FIRST_TARGETS, *(name for name in EMULATED if name not in FIRST_TARGETS)):
         target = targets.find(name)
-        # Softmax has no products and no copies, so it is the same code wherever these are the same.
+        # Softmax itself has no products and no copies, so it is the same code wherever these are the same.
         is_new = shapes.setdefault((target.wave_size, target.cluster_limit, target.shared_limit), name) == name
         for case, first in zip(QUICK, itertools.cycle(FIRST_TARGETS)):
-            if case.op == "delta_rule" and name not in FIRST_TARGETS:
-                continue  # its kernels take long to compile, so the other targets are left to `portakern matrix`
+            if (case.op == "delta_rule" or case in linear_loss.CASES) and name not in FIRST_TARGETS:
+                continue  # their kernels take long to compile, so the other targets are left to `portakern matrix`
             if is_new or case.op != "softmax":
                 yield pytest.param(name, case, id=f"{name}-{case.id}", marks=() if name == first else pytest.mark.slow)
 

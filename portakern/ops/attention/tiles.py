@@ -268,7 +268,7 @@ def _latent_tilings(target: Target, problem: Problem, rows: int) -> Iterator[tup
     if sides > (2 if is_wide else 4):
         return
     stage_counts = (4, 3, 2) if is_wide else _stage_counts(target)[::-1]
-    wave_counts = (4,) if is_wide else (2, 1) if rows > _WAVE_ROWS else (1,)
+    wave_counts = (4,) if is_wide else (2, 1) if rows > _WAVE_ROWS or target.matrix == "plain" else (1,)
     key_counts = (64, 32) if is_wide else (16,) if target.bulky_operands else (32, 16)
     for waves, keys, stages in itertools.product(wave_counts, key_counts, stage_counts):
         shared = tiles(queries=_WAVE_ROWS * waves, keys=keys, waves=waves, stages=stages, sides=sides)

@@ -26,6 +26,7 @@ CASES = [
     "softmax/random[dtype=bfloat16,rows=70,width=255]",
     "softmax/random[dtype=float32,rows=3,width=1025]",
     "softmax/non_finite_rows[dtype=bfloat16,width=77]",
+    "softmax/other_dimensions[dim=1,shape=(2,200,40)]",
     "int8/exact[M=257,N=300,K=144]",
     "int8/scaled[dtype=bfloat16]",
     "int8/views",
