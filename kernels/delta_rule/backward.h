@@ -37,19 +37,18 @@ template <class C> struct Backward {
         ValuesByTokens<C>& de = found[0];
         ValuesOperand<C> for_values, for_state;
         TokenFactors<C> of_keys, of_queries, of_written;
-        float whole;
         pk::software_pipeline(team, [&] { ds.read(team, state_operands, found, {&k.tile()}); }, [&] {
           of_written.load(team, factors, state::written), of_queries.load(team, factors, state::query);
-          whole = *factors.at(state::whole, 0);
           team.load(x, pk::transposed(dout.tile()));
         });
 
-        ds.decay(team, whole);
         team.to_operand(for_values, x);
         team.wait(de);
         of_written.scale(team, de);
         of_keys.load(team, factors, state::key);
+        const float whole = *factors.at(state::whole, 0);
         team.mma(de, for_values, scores.tile());
+        ds.decay(team, whole);
         of_queries.scale(team, x);
         team.to_operand(for_state, x);
         ds.add(team, for_state, q.tile());
@@ -58,8 +57,7 @@ template <class C> struct Backward {
         team.to_operand(for_values, de);
         team.multiply(x, for_values, inverse.tile());
         team.wait(x);
-        team.for_each(de, x, [](float& y, float dv, pk::Position) { y = -dv; });
-        of_keys.scale(team, de);
+        team.for_each(de = x, of_keys.tile, [](float& y, float factor, pk::Position) { y *= -factor; });
         team.to_operand(for_state, de);
         ds.add(team, for_state, k.tile());
         team.write_transposed(job.out(args, step), x);
