@@ -45,7 +45,6 @@ template <class C> struct Backward {
         team.to_operand(for_values, x);
         team.wait(de);
         of_written.scale(team, de);
-        of_keys.load(team, factors, state::key);
         const float whole = *factors.at(state::whole, 0);
         team.mma(de, for_values, scores.tile());
         ds.decay(team, whole);
@@ -53,6 +52,7 @@ template <class C> struct Backward {
         team.to_operand(for_state, x);
         ds.add(team, for_state, q.tile());
 
+        of_keys.load(team, factors, state::key);
         team.template wait<parts>(de);
         team.to_operand(for_values, de);
         team.multiply(x, for_values, inverse.tile());

@@ -147,10 +147,16 @@ template <class C> struct ChunkGradients {
   static PK_DEVICE float exact_overlap(const Args& args, const Job& job) {
     const auto s = args.first_state.matrix(job.chunk.sequence, job.head);
     const auto ds = args.last_gradient.matrix(job.chunk.sequence, job.head);
+    constexpr int at_once = 8;
+    const int rows = pk::min(s.rows, ds.rows);
     float sum = 0.0f;
-    PK_ROLLED for (int row = pk::wave_index(); row < pk::min(s.rows, ds.rows); row += Team::waves)
+    PK_ROLLED for (int first = at_once * pk::wave_index(); first < rows; first += at_once * Team::waves)
       PK_ROLLED for (int col = pk::lane_index(); col < s.cols; col += pk::wave_size)
-        sum = pk::fma(*s.at(row, col), *ds.at(row, col), sum);
+        PK_UNROLL for (int n = 0; n < at_once; ++n) {
+          const int row = pk::min(first + n, rows - 1);
+          const float product = *s.at(row, col) * *ds.at(row, col);
+          sum += first + n < rows ? product : 0.0f;
+        }
     return sum;
   }
 
@@ -207,10 +213,10 @@ template <class C> struct ChunkGradients {
         PK_ROLLED for (int part = 0;;) {
           team.forget_addresses();
           rings.acquire();
+          kept += overlap(s.tile(), ds.tile());
           more_products();
           team.mma(dq, dout.tile(), s.tile()), team.mma(as_reader, dv.tile(), s.tile());
           team.mma(as_writer, e.tile(), ds.tile());
-          kept += overlap(s.tile(), ds.tile());
           team.wait(dq, as_reader, as_writer);
           if (++part == job.value_parts) break;
           rings.release();

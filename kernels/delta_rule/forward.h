@@ -127,11 +127,12 @@ template <class C> struct Forward {
     }
   }
 
-  static PK_DEVICE void run(const Args& args, Shared& shared) {
-    const auto describe = [&](int number) { return Job::describe(args.scan, number); };
-    const auto loads = [&](const Job& job) { return job.template loads<C::solvers == 0>(args.scan); };
+  // Compilers would not inline a lambda of this size.
+  struct Work {
+    const Args& args;
+    Shared& shared;
 
-    shared.pipeline.run(args.scan.jobs, describe, loads, [&](const Job& job, Team& team, auto... rings) {
+    template <class... Rings> PK_DEVICE void operator()(const Job& job, Team& team, Rings... rings) const {
       if (job.span.is_outside()) return job.write_zeros(args.scan);
       team.allow_tf32(C::tf32);
       State<C> s;
@@ -146,7 +147,13 @@ template <class C> struct Forward {
         }
       }
       s.store(team, args.scan, job);
-    });
+    }
+  };
+
+  static PK_DEVICE void run(const Args& args, Shared& shared) {
+    const auto describe = [&](int number) { return Job::describe(args.scan, number); };
+    const auto loads = [&](const Job& job) { return job.template loads<C::solvers == 0>(args.scan); };
+    shared.pipeline.run(args.scan.jobs, describe, loads, Work{args, shared});
   }
 };
 
