@@ -140,10 +140,11 @@ template <class C> struct State {
   template <class T, class Job, class F>
   PK_DEVICE void for_each(Team& team, const pk::Tensor<T, 4>& tensor, const Job& job, F f) {
     const pk::View<T> view = tensor.matrix(job.span.sequence, job.head).from(0, job.first_value);
+    const int first = pk::opaque(0);  // or the store's indices would be kept from the load, all through the scan
     PK_UNROLL for (int p = 0; p < parts; ++p)
       team.for_each(part[p], [&](float& x, pk::Position at) {
-        const int row = p * C::part + at.col;
-        f(x, view.at(row, at.row), row < view.rows && at.row < view.cols);
+        const int row = p * C::part + (first + at.col), col = first + at.row;
+        f(x, view.at(row, col), row < view.rows && col < view.cols);
       });
   }
 };

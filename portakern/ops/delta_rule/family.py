@@ -10,7 +10,7 @@ from portakern.ops.delta_rule import passes
 from portakern.ops.family import HALVES, Calls, Example, Family
 from portakern.ops.plan import Plan
 
-BF16 = torch.bfloat16
+BF16, FP16 = HALVES
 
 
 def layer(B: int, T: int, learns: bool = False, dtype: torch.dtype = BF16, D: int = 128) -> Calls:
@@ -35,8 +35,8 @@ FAMILY = Family(
     {
         "bf16 D=128": Example("delta_rule_forward", layer(8, 4096), BF16, "any"),
         "bf16 D=128, one token": Example("delta_rule_recurrence", layer(8, 1)),
-        "backward bf16 D=128, states": Example("delta_rule_backward", layer(8, 4096, learns=True), BF16, "any"),
-        "backward bf16 D=128, chunks": Example("delta_rule_chunk_gradients", layer(8, 4096, learns=True), BF16, "any"),
+        "backward fp16 D=128, states": Example("delta_rule_backward", layer(8, 4096, True, FP16), FP16, "any"),
+        "backward bf16 D=128, chunks": Example("delta_rule_chunk_gradients", layer(8, 4096, True), BF16, "any"),
     },
     _usual_calls,
     suite=["portakern.suite.delta_rule"],
