@@ -23,8 +23,10 @@ def gated_delta_rule(
 ) -> Any:  # fmt: skip
     (B, T, H, Dv), D, wide = v.shape, q.shape[3], torch.promote_types(v.dtype, torch.float32)
     spans = [(0, T)] if cu_seqlens is None else list(itertools.pairwise(cu_seqlens.clamp(0, T).tolist()))
+    # These are zeros whatever the inputs hold, and keep the results in the graph where there are no tokens.
+    out = v.masked_fill(torch.tensor(True, device=v.device), 0)
     if initial_state is None:
-        initial_state = v.new_zeros((B * len(spans), H, D, Dv), dtype=wide)
+        initial_state = out.sum().to(wide).expand(B * len(spans), H, D, Dv)
     scale = max(D, 1) ** -0.5 if scale is None else scale
     g = torch.zeros_like(beta) if g is None else g
     advance, step = (_token, 1) if v.dtype == torch.float64 else (_chunk, _CHUNK)
@@ -34,8 +36,7 @@ def gated_delta_rule(
             x = (x.to(wide) * (x.to(wide).square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
         return x.repeat_interleave(H // max(x.shape[2], 1), 2)
 
-    # These are zeros whatever the inputs hold, and keep the results in the graph where there are no tokens.
-    out, states = v.masked_fill(torch.tensor(True, device=v.device), 0), [initial_state[:0]]
+    states = [initial_state[:0]]
     for n, (begin, end) in enumerate(spans):
         state, rows = initial_state[n * B : (n + 1) * B].to(wide), slice(begin, end)
         inputs = (keys(q[:, rows]), keys(k[:, rows]), v[:, rows], g[:, rows].to(wide), beta[:, rows].to(wide))

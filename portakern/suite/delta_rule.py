@@ -121,6 +121,7 @@ def gradient_of_a_sum(trial: Trial) -> None:
 def empty(trial: Trial) -> None:
     for sizes in ({"T": 0}, {"T": 5, "B": 0}, {"T": 5, "H": 0}, {"T": 5, "D": 0}, {"T": 5, "Dv": 0}):
         compare(trial, inputs(trial, **sizes))  # type: ignore[arg-type]
+    trial.compare_gradients(gated_delta_rule, *inputs(trial, 0), return_state=True)
     compare(trial, inputs(trial, 5), cu_seqlens=trial.tensor([2], torch.int32))
 
 
