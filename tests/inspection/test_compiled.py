@@ -70,6 +70,8 @@ def cli(*args):
 @pytest.mark.parametrize("op", ops.FAMILIES)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_default_kernels(name, op):
+    if op == "delta_rule" and name not in ("sm_80", "sm_90a", "gfx942", "gfx1100"):
+        pytest.skip("its kernels take long to build, so the other targets are left to `portakern matrix`")
     report = inspection.inspect_op(op, require_inspection(name))
     assert report.problems == []
     assert report.kernels
