@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 import portakern as pk
 from portakern import inspection, ops
 from portakern.inspection import amd, nvidia
+from portakern.ops.attention import family as attention_family
 from portakern.ops.family import Example
 from portakern.runtime import compilers, manifest, sources, targets
 from portakern.runtime.cache import Binary
@@ -126,6 +128,16 @@ def test_every_lane_takes_part_in_a_sum_that_one_lane_uses(name):
     order = [word for word in order if word.startswith(("v_permlanex16", "v_cmpx", "s_and_saveexec"))]
     assert len(order) == 2
     assert order[0].startswith("v_permlanex16")
+
+
+@pytest.mark.slow
+def test_splitting_floats_on_cdna_negates_both_of_a_pair():
+    """LLVM 19 took such a pair for one double, and flipped its top bit alone."""
+    target = require_inspection("gfx942")
+    kernel = Example("attention_backward", attention_family.training(torch.float32, 64)).kernel_for(target)
+    listing = amd.listing(kernel.build(target).image)
+    assert "v_pk_add_f32" in listing
+    assert not re.search(r"v_xor_b32\w* v\d+, 0x80000000", listing)
 
 
 def test_turing_has_bfloat16_fragments_without_the_instruction():
