@@ -17,7 +17,8 @@ template <class C> struct Backward {
   using Elements = BackwardElements<C>;
   using Team = typename Elements::Team;
   using QueryTeam = QueryTeamOf<C::waves, Job::queries>;
-  template <class Ring> using Following = pk::Ring<typename Ring::Tile, Ring::stages, true>;
+  // Sharing barriers frees registers. Tiles that a sequence's end cuts keep their own, as racecheck cannot follow those.
+  template <class Ring> using Following = pk::Ring<typename Ring::Tile, Ring::stages, !C::packed && !C::key_counts>;
   template <class... More>
   using AllAnd = pk::Pipeline<Team, typename C::QueryRing, Following<typename C::GradientRing>,
                               Following<typename C::StatisticsRing>, typename C::KeyRing, typename C::ValueRing, More...>;

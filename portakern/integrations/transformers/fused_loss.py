@@ -32,6 +32,14 @@ def fuse(module: torch.nn.Module) -> None:
     forward, own = _fused_forward(inspect.signature(model.forward)), vars(model).get("forward")
     _rehearse(model)
     model._unfused_forward, model.forward = own, types.MethodType(forward, model)
+    model._replicate_for_data_parallel = types.MethodType(_replica, model)
+
+
+def _replica(model: Any) -> Any:
+    """`DataParallel`, which `Trainer` uses on several GPUs, would give each replica the first one's `forward`."""
+    replica = type(model)._replicate_for_data_parallel(model)
+    replica.forward = types.MethodType(model.forward.__func__, replica)
+    return replica
 
 
 def _fused_forward(signature: inspect.Signature) -> Callable[..., Any]:

@@ -36,6 +36,9 @@ class Visibility:
     def dim(self) -> int:
         return self.ndim
 
+    def contiguous(self) -> Visibility:
+        return self
+
     def resized(self, queries: int, keys: int) -> Visibility:
         raise NotImplementedError(
             f"the mask is for {self.shape[2]} queries and {self.shape[3]} keys, but this layer has {queries} "

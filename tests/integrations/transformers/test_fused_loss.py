@@ -185,3 +185,10 @@ def test_a_later_change_is_refused_at_the_next_step():
         step(model)
     with pytest.raises(TypeError, match="must be a Transformers model"):
         hf.fuse_loss(model.lm_head)
+
+
+def test_a_replica_for_data_parallel_runs_its_own_layers():
+    replica, other = hf.fuse_loss(tiny())._replicate_for_data_parallel(), tiny()
+    torch.nn.init.normal_(other.lm_head.weight)
+    replica.model, replica.lm_head = other.model, other.lm_head
+    require_match(copy.deepcopy(other), replica)
