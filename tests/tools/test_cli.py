@@ -21,7 +21,8 @@ def test_demo():
     result = CliRunner().invoke(app, ["demo", "--json"])
     assert result.exit_code == 0
     ops = json.loads(result.stdout)["ops"]
-    assert [op["op"] for op in ops] == ["attention", "softmax", "int8_matmul", "chunked_inverse"]
+    assert [op["op"] for op in ops] == ["attention", "softmax", "int8_matmul", "chunked_inverse", "gated_delta_rule"]
+    assert all(op["relative_error"] < 0.01 for op in ops)
     assert all(0 < op["error_share"] <= 1 and op["microseconds"] > 0 for op in ops)
 
 
