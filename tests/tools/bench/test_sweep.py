@@ -13,7 +13,7 @@ OPS = ["attention", "softmax", "int8", "inverse"]
 
 
 def sizes(row):
-    return [size for size in row.set_up.keywords.values() if not isinstance(size, bool)]
+    return [size for size in row.set_up.keywords.values() if type(size) is int]
 
 
 @pytest.mark.parametrize("op", OPS)
