@@ -19,6 +19,7 @@ inline uint32 count_up_to(uint32* counter, uint32 last) {
 class alignas(8) Mbarrier {
  public:
   void init(int arrivals) { arrivals_ = missing_ = arrivals, bytes_ = 0, phase_ = 0; }
+  void expect(int bytes) { count_bytes(bytes); }
   void arrive() { arrive_expecting(0); }
   void arrive_expecting(int bytes) {
     host::require(missing_ > 0, "more arrivals at an mbarrier than it expects");

@@ -37,8 +37,8 @@ template <int Stages> struct Handover {
 
   isa::Mbarrier filled[Stages], emptied[Stages];
 
-  PK_DEVICE void init(int fillers, int team_waves) {
-    PK_UNROLL for (int s = 0; s < Stages; ++s) filled[s].init(fillers), emptied[s].init(team_waves);
+  PK_DEVICE void init(int team_waves) {
+    PK_UNROLL for (int s = 0; s < Stages; ++s) filled[s].init(1), emptied[s].init(team_waves);
   }
 
   PK_DEVICE void wait_until_empty(Cursor at) {
@@ -63,6 +63,12 @@ template <class TeamType, class... Rings> class Pipeline {
   static_assert(!RingAt<0>::follows && ((!Rings::follows || Rings::stages == RingAt<0>::stages) && ...),
                 "a ring follows the first, and has as many stages");
   template <int I> static constexpr int leader_of = RingAt<I>::follows ? 0 : I;  // whose barriers and cursors it uses
+  static PK_DEVICE constexpr bool ends_its_group(int ring) {
+    constexpr bool follows[] = {Rings::follows...};
+    for (int later = ring + 1; later < rings; ++later)
+      if (follows[later]) return ring > 0 && !follows[ring];
+    return true;
+  }
   using Cursors = Tuple<detail::Cursor<Rings::stages>...>;
   using Round = detail::Cursor<2>;
   // Registers move between whole warpgroups, and a single group can have all it may address anyway.
@@ -77,10 +83,10 @@ template <class TeamType, class... Rings> class Pipeline {
   template <class Describe, class Loads, class Work>
   PK_DEVICE void run(const Jobs& jobs, Describe describe, Loads loads, Work work) {
     if (thread_index() == 0) {  // the hardware sets barriers up one at a time, however many lanes ask
-      job_handover_.init(1, TeamType::waves);
+      job_handover_.init(TeamType::waves);
       repeat<rings>([&](auto ring) {
-        constexpr int I = decltype(ring)::value, fillers = I == 0 ? (1 + ... + Rings::follows) : 1;
-        if constexpr (leader_of<I> == I) get<I>(handovers_).init(fillers, TeamType::waves);
+        constexpr int I = decltype(ring)::value;
+        if constexpr (leader_of<I> == I) get<I>(handovers_).init(TeamType::waves);
       });
       isa::fence_async_proxy();
     }
@@ -137,9 +143,14 @@ template <class TeamType, class... Rings> class Pipeline {
     for (Round round;;) {
       job_handover_.wait_until_full(++round);
       const JobSlot& slot = job_slots_[round.stage()];
-      if (!detail::uniform(slot.exists)) return;
-      Words<Job> job;
-      PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = detail::uniform(slot.job[w]);
+      Words<Job> job = {};
+      int exists = 0;
+      if (thread_index() % wave_size == 0) {  // only the lane that hands the slot back reads it
+        exists = slot.exists;
+        PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = slot.job[w];
+      }
+      if (!shuffle(exists, 0)) return;
+      PK_UNROLL for (int& word : job.word) word = shuffle(word, 0);
       job_handover_.hand_back(round);
       await_earlier_kernels();
       detail::call_with_readers(work, bit_cast<Job>(job), team, feed, CountTo<rings>{});
@@ -164,7 +175,8 @@ template <class TeamType, class... Rings> class Pipeline {
           if (step >= get<leader>(walks).count) return;
           if constexpr (leader == I) get<I>(handovers_).wait_until_empty(++get<I>(loaded));
           const uint32 stage = get<leader>(loaded).stage();
-          detail::copy_tile(get<I>(slots_).tile[stage], get<I>(walks), step, get<leader>(handovers_).filled[stage]);
+          isa::Mbarrier& landed = get<leader>(handovers_).filled[stage];
+          detail::copy_tile<ends_its_group(I)>(get<I>(slots_).tile[stage], get<I>(walks), step, landed);
         });
 
       // Each job draws one ticket, so the last draw leaves the counter at zero for the next launch.

@@ -11,7 +11,7 @@
 //
 // The work goes a part of D at a time, and within that a part of Dv at a time.
 //
-// Config: Element, tf32; part; stages; resident; and that of gates.h.
+// Config: Element, tf32; part; stages; resident; exact, as in scan.h; and that of gates.h.
 #pragma once
 #include "delta_rule/gates.h"
 
@@ -43,7 +43,7 @@ template <class C> struct ChunkGradients {
       pk::Source<TokenTile, 4> out_gradient, v_gradient, errors;  // [B, H, T, Dv]
       pk::Source<StateTile, 4> states, state_gradients;          // [slots, H, Dv, D]
       pk::Source<Factors, 4> pair_factors;
-      pk::Tensor<const float, 4> first_state, last_gradient;     // [sequences, H, D, Dv]; none for zeros
+      pk::Tensor<const float, 4> exact_states, exact_gradients;  // the states and their gradients, unrounded
       pk::Tensor<Element, 4> q_gradient, k_gradient;             // [B, H, T, D]
       pk::Tensor<typename C::Gate, 3> g_gradient;                // [B, H, T]; none if there is no g
       pk::Tensor<typename C::Beta, 3> beta_gradient;
@@ -143,20 +143,19 @@ template <class C> struct ChunkGradients {
     return sums[0] + sums[1];
   }
 
-  // The same from the fp32 states, for a sequence of one chunk. Beside a few tokens' terms, rounded ones would show.
+  // The same for the whole of the unrounded states.
   static PK_DEVICE float exact_overlap(const Args& args, const Job& job) {
-    const auto s = args.first_state.matrix(job.chunk.sequence, job.head);
-    const auto ds = args.last_gradient.matrix(job.chunk.sequence, job.head);
-    constexpr int at_once = 8;
-    const int rows = pk::min(s.rows, ds.rows);
+    constexpr int width = pk::vector_size<float>, at_once = 4, step = Team::threads * width;
+    const float* s = args.exact_states.at(job.chunk.first_slot, job.head);
+    const float* ds = args.exact_gradients.at(job.chunk.first_slot, job.head);
+    const int size = args.exact_states.size[2] * args.exact_states.size[3];
     float sum = 0.0f;
-    PK_ROLLED for (int first = at_once * pk::wave_index(); first < rows; first += at_once * Team::waves)
-      PK_ROLLED for (int col = pk::lane_index(); col < s.cols; col += pk::wave_size)
-        PK_UNROLL for (int n = 0; n < at_once; ++n) {
-          const int row = pk::min(first + n, rows - 1);
-          const float product = *s.at(row, col) * *ds.at(row, col);
-          sum += first + n < rows ? product : 0.0f;
-        }
+    PK_ROLLED for (int first = pk::thread_index() * width; first < size; first += at_once * step)
+      PK_UNROLL for (int i = 0; i < at_once; ++i) {
+        const int n = pk::min(first + i * step, size - width);
+        const auto x = pk::load_vector<width>(s + n), y = pk::load_vector<width>(ds + n);
+        PK_UNROLL for (int e = 0; e < width; ++e) sum += first + i * step < size ? x[e] * y[e] : 0.0f;
+      }
     return sum;
   }
 
@@ -213,7 +212,7 @@ template <class C> struct ChunkGradients {
         PK_ROLLED for (int part = 0;;) {
           team.forget_addresses();
           rings.acquire();
-          kept += overlap(s.tile(), ds.tile());
+          if constexpr (!C::exact) kept += overlap(s.tile(), ds.tile());
           more_products();
           team.mma(dq, dout.tile(), s.tile()), team.mma(as_reader, dv.tile(), s.tile());
           team.mma(as_writer, e.tile(), ds.tile());
@@ -280,8 +279,8 @@ template <class C> struct ChunkGradients {
           *args.beta_gradient.at(job.chunk.batch, job.head, job.chunk.first_row + at.row) =
               pk::convert<typename C::Beta>(dbeta);
       });
-      kept = pk::wave_reduce(args.sequences.size_of(job.chunk.sequence) > C::chunk ? kept : exact_overlap(args, job),
-                             pk::Add{});
+      if constexpr (C::exact) kept = exact_overlap(args, job);
+      kept = pk::wave_reduce(kept, pk::Add{});
       if (pk::lane_index() == 0) shared.kept[team.wave()] = kept * whole;
       team.sync();
       if (team.wave() == 0 && args.g_gradient.data) write_g_gradient(args, job, shared);

@@ -3,8 +3,8 @@
 // A job has one head of one sequence, and a slice of the values. It keeps the state transposed, a row for each value
 // feature. That makes the state a left factor where it lies, and leaves the waves nothing to tell each other.
 //
-// Config: waves; stages; part, the columns of the state in one tile; operands, the parts that are such at a time; and
-// that of solver.h.
+// Config: waves; stages; part, the columns of the state in one tile; operands, the parts that are such at a time;
+// exact, to record states in fp32 too; and that of solver.h.
 #pragma once
 #include "delta_rule/solver.h"
 
@@ -33,6 +33,7 @@ template <class C> struct ScanArgs {
     pk::Tensor<float, 4> last_state;                      // none if it is not wanted
     pk::Tensor<typename C::Element, 4> out;               // [B, H, T, Dv]
     pk::Tensor<typename C::Element, 4> states;            // [slots, H, Dv, D]: as each chunk finds it
+    pk::Tensor<float, 4> exact_states;                    // the same, unrounded
     Sequences<C> sequences;
     pk::Jobs jobs;
   )
@@ -103,8 +104,12 @@ template <class C> struct State {
   }
 
   template <class Job> PK_DEVICE void record(Team& team, const ScanArgs<C>& args, const Job& job, int step) const {
-    const auto to = args.states.matrix(job.slot(step), job.head);
-    PK_UNROLL for (int p = 0; p < parts; ++p) team.write(in_vectors(to.from(job.first_value, p * C::part)), part[p]);
+    const auto write = [&](const auto& states) {
+      const auto to = states.matrix(job.slot(step), job.head);
+      PK_UNROLL for (int p = 0; p < parts; ++p) team.write(in_vectors(to.from(job.first_value, p * C::part)), part[p]);
+    };
+    write(args.states);
+    if constexpr (C::exact) write(args.exact_states);
   }
 
   // Starts S^T X^T for each pair of a result and a tile X. The last `at_once` products are the last result's.

@@ -34,7 +34,6 @@ template <class C> struct Sequences {
     return {0, begin, parts.size(number), begin / C::chunk + number, number < parts.count() - 1 ? number - 1 : -1};
   }
 
-  PK_DEVICE int size_of(int sequence) const { return part(offsets.data ? sequence + 1 : sequence).rows; }
 
   // Some slots have no rows.
   PK_DEVICE Span chunk(int slot) const {

@@ -30,18 +30,21 @@ def inputs(
     return [q, k, trial.normal(B, T, H, Dv, dtype=dtype), *gates]
 
 
-def compare(trial: Trial, given: list[Any], learns: bool = True, **options: Any) -> Any:
-    """With a state going in and coming out."""
+def compare(trial: Trial, given: list[Any], learns: bool = True, return_state: bool = False, **options: Any) -> None:
+    """With a state going in. `return_state` is for the gradients, which then have other kernels."""
     q, _, v, *_ = given
     sequences = len(options["cu_seqlens"]) - 1 if "cu_seqlens" in options else len(q)
     options |= {"initial_state": trial.normal(sequences, v.shape[2], q.shape[3], v.shape[3], dtype=FP32)}
     if learns:
-        return trial.compare_gradients(gated_delta_rule, *given, wrt=["initial_state"], return_state=True, **options)
-    return trial.compare(gated_delta_rule, *given, return_state=True, **options)
+        trial.compare_gradients(gated_delta_rule, *given, wrt=["initial_state"], return_state=return_state, **options)
+    if not learns or not return_state:
+        trial.compare(gated_delta_rule, *given, return_state=True, **options)
 
 
-def dense(trial: Trial, T: int, learns: bool = True, normalize_qk: bool = False, **sizes: Any) -> None:
-    compare(trial, inputs(trial, T, unit=not normalize_qk, **sizes), learns, normalize_qk=normalize_qk)
+def dense(
+    trial: Trial, T: int, learns: bool = True, return_state: bool = False, normalize_qk: bool = False, **sizes: Any
+) -> None:
+    compare(trial, inputs(trial, T, unit=not normalize_qk, **sizes), learns, return_state, normalize_qk=normalize_qk)
 
 
 def no_state_and_no_decay(trial: Trial, T: int) -> None:
@@ -57,10 +60,10 @@ def decays(trial: Trial, g: float, everywhere: bool = True, **sizes: Any) -> Non
 
 def identical_keys(trial: Trial, beta: float, spread: float = 0, **sizes: Any) -> None:
     """The powers of each chunk's triangle are astronomically large. With a beta of 2, no error ever fades."""
-    q, k, v, g, betas = inputs(trial, 70, H=3, **sizes)
+    q, k, v, g, betas = inputs(trial, 70, **sizes)
     unit = torch.zeros_like(k).index_fill(3, torch.arange(16, device=k.device), 0.25)
     k.copy_(normalize(unit.float() + spread * k.float(), dim=-1))
-    compare(trial, [q, k, v, g.zero_(), betas.fill_(beta)])
+    compare(trial, [q, k, v, g.zero_(), betas.fill_(beta)], return_state=True)
 
 
 def zeros(trial: Trial, **sizes: Any) -> None:
@@ -74,7 +77,7 @@ def packed(trial: Trial, offsets: tuple[int, ...], T: int, index: torch.dtype = 
     given = inputs(trial, T, unit=False, **sizes)
     for x in given:
         x[:, : offsets[0]], x[:, offsets[-1] :] = torch.nan, torch.nan
-    compare(trial, given, cu_seqlens=trial.tensor(offsets, index), normalize_qk=True)
+    compare(trial, given, cu_seqlens=trial.tensor(offsets, index), normalize_qk=True, return_state=len(offsets) > 2)
 
 
 def wrong_offsets(trial: Trial) -> None:
@@ -120,9 +123,9 @@ def gradient_of_a_sum(trial: Trial) -> None:
 
 def empty(trial: Trial) -> None:
     for sizes in ({"T": 0}, {"T": 5, "B": 0}, {"T": 5, "H": 0}, {"T": 5, "D": 0}, {"T": 5, "Dv": 0}):
-        compare(trial, inputs(trial, **sizes))  # type: ignore[arg-type]
+        compare(trial, inputs(trial, **sizes), return_state=True)  # type: ignore[arg-type]
     trial.compare_gradients(gated_delta_rule, *inputs(trial, 0), return_state=True)
-    compare(trial, inputs(trial, 5), cu_seqlens=trial.tensor([2], torch.int32))
+    compare(trial, inputs(trial, 5), return_state=True, cu_seqlens=trial.tensor([2], torch.int32))
 
 
 def beyond_32_bits(trial: Trial) -> None:
@@ -136,8 +139,8 @@ def beyond_32_bits(trial: Trial) -> None:
 
 CASES = Cases("delta_rule")
 CASES.add(dense, T=70)
-CASES.add(dense, T=33, B=2, H=4, Hk=2, D=20, Dv=27, normalize_qk=True)
-CASES.add(dense, T=1, B=2, H=4, Hk=2, D=20, Dv=27, normalize_qk=True)
+CASES.add(dense, T=33, B=2, H=4, Hk=2, D=20, Dv=27, normalize_qk=True, return_state=True)
+CASES.add(dense, T=1, B=2, H=4, Hk=2, D=20, Dv=27, normalize_qk=True, return_state=True)
 CASES.add(dense, T=3, learns=False)
 CASES.add(dense, T=130, H=2, Dv=128, learns=False)
 CASES.add(no_state_and_no_decay, T=40)

@@ -19,6 +19,8 @@ FP32 = torch.float32
 _FEW_TOKENS = 4  # for each sequence. Up to this, a step for each is quicker than a chunk
 _KEY_GRADIENT_ROWS = 64  # in one block
 _SOLVED = ("inverses", "scores", "state_factors")
+_States = dict[str, torch.Tensor | None]
+_NO_STATES: _States = {"states": None, "exact_states": None}
 
 
 class Inputs(NamedTuple):
@@ -61,7 +63,9 @@ def backward(plan: Plan, given: Inputs, out_gradient: torch.Tensor, state_gradie
         return [None if x is None else plan.fill(x, state_gradient if x is dstate else None) for x in results]
     assert dq is not None and dk is not None and dv is not None and dbeta is not None
 
-    chunks = _Chunks(_Problem(plan, given), records=True)
+    # A state that passes from end to end can make up nearly all of g's gradient, and its rounding would then show.
+    passes_through = all(x is not None for x in (given.initial_state, state_gradient, given.g))
+    chunks = _Chunks(_Problem(plan, given), records=True, exact=passes_through and given.q.dtype != FP32)
     errors, states = chunks.in_vectors(given.v.shape), chunks.new_states()
     chunks.scan(errors, None, states)
     dout, state_gradients = _source(plan, out_gradient), chunks.new_states()
@@ -72,10 +76,10 @@ def backward(plan: Plan, given: Inputs, out_gradient: torch.Tensor, state_gradie
     is_final = given.q.shape[2] == given.v.shape[2] and not given.normalize_qk and is_source(dq)
     q_parts, k_parts = (x if is_final else chunks.in_vectors((*dv.shape[:3], x.shape[3])) for x in (dq, dk))
     chunks.differentiate(
-        out_gradient=dout, v_gradient=_by_head(padded_dv), errors=_by_head(errors), states=states,
-        state_gradients=state_gradients, q_gradient=_by_head(q_parts), k_gradient=_by_head(k_parts),
-        g_gradient=_by_head(dg), beta_gradient=_by_head(dbeta), first_state=chunks.problem.first_state,
-        last_gradient=state_gradient,
+        out_gradient=dout, v_gradient=_by_head(padded_dv), errors=_by_head(errors), **states,
+        state_gradients=state_gradients["states"], exact_gradients=state_gradients["exact_states"],
+        q_gradient=_by_head(q_parts), k_gradient=_by_head(k_parts), g_gradient=_by_head(dg),
+        beta_gradient=_by_head(dbeta),
     )  # fmt: skip
     if not is_final:
         chunks.sum_heads(q_parts, chunks.q, dq)
@@ -135,8 +139,8 @@ class _Problem:
 class _Chunks:
     """The launches of the chunked form."""
 
-    def __init__(self, problem: _Problem, records: bool = False) -> None:
-        self.problem, self.plan, self.records = problem, problem.plan, records
+    def __init__(self, problem: _Problem, records: bool = False, exact: bool = False) -> None:
+        self.problem, self.plan, self.records, self.exact = problem, problem.plan, records, exact
         plan, (batch, length), dtype = problem.plan, problem.given.q.shape[:2], problem.given.q.dtype
         self.tiles = tiles = tiling.Tiles.choose(plan.site.target, dtype, problem.D, problem.Dv)
         self.config = {**problem.types, "chunk": tiles.chunk, "tf32": tiling.allows_tf32(dtype)}
@@ -174,17 +178,18 @@ class _Chunks:
     def writable(self, result: torch.Tensor) -> torch.Tensor:
         return result if is_source(result) else self.in_vectors(result.shape)
 
-    def new_states(self) -> torch.Tensor:
-        return self.in_vectors((self.slots, self.problem.heads, self.problem.Dv, self.problem.D))
+    def new_states(self) -> _States:
+        rounded = self.in_vectors((self.slots, self.problem.heads, self.problem.Dv, self.problem.D))
+        return {"states": rounded, "exact_states": self.plan.empty(rounded.shape, FP32) if self.exact else None}
 
-    def scan(self, out: torch.Tensor, last_state: torch.Tensor | None, states: torch.Tensor | None = None) -> None:
+    def scan(self, out: torch.Tensor, last_state: torch.Tensor | None, states: _States = _NO_STATES) -> None:
         problem, new = self.problem, {f"new_{name}": x for name, x in self.solved.items()}
         if not self.solves:
             self.plan.launch(
                 templates.kernel("delta_rule/solve", **self.config, **self.tiles.solve()), q=self.q, k=self.k,
                 **problem.gates, **new, **problem.layout, heads=problem.heads, jobs=problem.jobs(self.slots),
             )  # fmt: skip
-        config = {**self.tiles.scan(self.waves, self.solves), "records": self.records}
+        config = {**self.tiles.scan(self.waves, self.solves), "records": self.records, "exact": self.exact}
         self.plan.launch(
             templates.kernel("delta_rule/forward", **self.config, **config, resident=1),
             **self._scan_arguments(self.v, problem.first_state, out, last_state, states),
@@ -192,15 +197,17 @@ class _Chunks:
             **problem.gates, **(new if self.solves else dict.fromkeys(new)),
         )  # fmt: skip
 
-    def scan_back(self, dout: torch.Tensor, first: Any, dv: torch.Tensor, last: Any, states: torch.Tensor) -> None:
+    def scan_back(self, dout: torch.Tensor, first: Any, dv: torch.Tensor, last: Any, states: _States) -> None:
+        config = self.tiles.scan(self.waves, False)
         self.plan.launch(
-            templates.kernel("delta_rule/backward", **self.config, **self.tiles.scan(self.waves, False), resident=1),
+            templates.kernel("delta_rule/backward", **self.config, **config, exact=self.exact, resident=1),
             **self._scan_arguments(dout, first, dv, last, states), **{name: self.solved[name] for name in _SOLVED},
         )  # fmt: skip
 
     def differentiate(self, **tensors: Any) -> None:
+        config = self.tiles.chunk_gradients()
         self.plan.launch(
-            templates.kernel("delta_rule/chunk_gradients", **self.config, **self.tiles.chunk_gradients(), resident=1),
+            templates.kernel("delta_rule/chunk_gradients", **self.config, **config, exact=self.exact, resident=1),
             q=self.q, k=self.k, **tensors, pair_factors=self.solved["pair_factors"], **self.problem.layout,
             jobs=self.problem.jobs(self.slots),
         )  # fmt: skip
@@ -219,6 +226,6 @@ class _Chunks:
     def _scan_arguments(self, v: torch.Tensor, first: Any, out: torch.Tensor, last: Any, states: Any) -> dict[str, Any]:
         return {
             "q": self.q, "k": self.k, "v": v, "first_state": first, "last_state": last,
-            "out": _by_head(out), "states": states, **self.problem.layout,
+            "out": _by_head(out), **states, **self.problem.layout,
             "jobs": self.problem.jobs(self.problem.parts * self._slices(self.waves)),
         }  # fmt: skip
