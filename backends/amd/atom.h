@@ -101,6 +101,14 @@ struct Atom : detail::KnownLayoutAtom<detail::AmdLayout> {
   static constexpr int words_ahead = 12;
   static PK_DEVICE void keep_order() { isa::keep_order(); }
 
+  // Ends one block's product of floats before the next begins. RDNA lacks the registers for several blocks' terms.
+  static PK_DEVICE void settle(float (&sum)[elements]) {
+    if constexpr (wave_size == 32) {
+      PK_UNROLL for (float& x : sum) x = bit_cast<float>(opaque(bit_cast<uint32>(x)));
+      keep_order();
+    }
+  }
+
   // While one wave of a SIMD multiplies, it goes first, and the other fills the gaps with its loads and arithmetic.
   template <class F> static PK_DEVICE void in_turn(F multiply) {
     isa::set_priority<1>();

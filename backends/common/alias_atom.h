@@ -73,6 +73,7 @@ struct Atom : detail::LearntCoordinates {
   template <class T> static constexpr int most_weave = 1;
   static constexpr int words_ahead = 0;
   static PK_DEVICE void keep_order() {}
+  template <class Sums> static PK_DEVICE void settle(Sums&) {}
   template <class F> static PK_DEVICE void in_turn(F multiply) { multiply(); }
   static constexpr bool multiplies_float = !PK_MULTIPLIES_BFLOAT16;
   template <class T> static constexpr bool is_plain = multiplies_float && (is_same<T, float> || is_same<T, bfloat16>);

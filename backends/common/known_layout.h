@@ -25,6 +25,7 @@ template <class Layout> struct KnownLayoutAtom : Layout {
   template <class T> static constexpr int most_weave = 1;  // if more, there is a load_woven()
   static constexpr int words_ahead = 0;  // of right operands that are read before their products
   static PK_DEVICE void keep_order() {}
+  template <class Sums> static PK_DEVICE void settle(Sums&) {}
   template <class F> static PK_DEVICE void in_turn(F multiply) { multiply(); }
 
   int lane;

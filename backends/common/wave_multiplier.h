@@ -210,6 +210,7 @@ class WaveMultiplier {
         PK_UNROLL for (int p = 0; p <= order; ++p)
           if (order < float_terms) atom.mma(product, a.plane[p], b.plane[order - p]);
       PK_UNROLL for (int e = 0; e < Atom::elements; ++e) sum[e] += product[e];
+      Atom::settle(sum);
     } else {
       atom.mma(sum, a, b);
     }
