@@ -6,6 +6,9 @@ A comment above a table says what goes in it. Names are the benchmark's tables; 
     <!-- ratios: name; name -->    a row for each name, with each shape's ratio to its first peer
     <!-- sweep -->                 the random shapes of the reports that follow --sweep
     <!-- types -->                 the two columns of speeds in the table of GGUF types
+
+A link such as [1.07x](docs/performance.md "table, beside peer") gets that table's mean ratio. "table: start" takes only
+the shapes that start so.
 """
 
 import argparse
@@ -21,21 +24,22 @@ from portakern.tools.bench.measure import Result
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 MARKED = re.compile(r"^(<!-- (times|ratios|sweep|types):? ?(.*?) ?-->\n\n)((?:\|.*\n)*)", re.M)
-HEADLINES = {
-    "attention forward": "cuDNN",
-    "attention backward": "cuDNN",
-    "decode": "cuDNN",
-    "softmax": "torch",
-    "cross-entropy, forward and backward": "compiled",
-    "int8_linear, rotated rows": "bf16 linear",
-    "Q4_K": "bf16 linear",
-    "inverse, C <= 64": "FLA",
-    "gated delta rule": "FLA",
-    "GPT-2 124M training step": "compiled",
-    "Llama 3 8B prefill, int8 layers": "compiled",
-    "Llama 3 8B generation": "SDPA",
-}
 TIMES = "\N{MULTIPLICATION SIGN}"
+LINKED = re.compile(rf'\[[\d.]+{TIMES}\](\(\S+ "([^"]+), beside ([^"]+)"\))')
+HEADLINES = (
+    ("Llama 3 8B generation: compiled", "SDPA"),
+    ("Llama 3 8B generation: eager", "SDPA"),
+    ("Llama 3 8B prefill, int8 layers", "compiled"),
+    ("GPT-2 124M training step", "compiled"),
+    *((f"attention {way}", peer) for way in ("forward", "backward") for peer in ("cuDNN", "FA-4")),
+    ("decode", "cuDNN"),
+    ("softmax", "torch"),
+    ("linear cross-entropy, forward and backward", "torch"),
+    ("int8_linear, rotated rows", "bf16 linear"),
+    ("Q4_K", "bf16 linear"),
+    ("gated delta rule: forward", "FLA"),
+    ("inverse, C <= 64", "FLA"),
+)
 Tables = dict[str, list[Result]]
 
 
@@ -59,6 +63,11 @@ def read(paths: Iterable[Path]) -> tuple[Tables, str]:
     return tables, "".join(gpus)
 
 
+def speedups(tables: Tables, name: str, peer: str) -> list[float]:
+    table, _, start = name.partition(": ")
+    return [x.speedups[peer] for x in tables.get(table, ()) if x.shape.startswith(start) and peer in x.speedups]
+
+
 def markdown(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in (head, ["---"] * len(head), *rows))
 
@@ -77,13 +86,16 @@ def times(tables: Tables, names: Sequence[str]) -> str:
     def cells(result: Result) -> list[str]:
         label = result.shape if len(names) == 1 else f"{result.table}: {result.shape}"
         ratios = (with_peak(f"{result.speedups[x]:.2f}", result, x) if x in result.speedups else "" for x in peers)
-        return [label, f"{result.microseconds:.1f}", with_peak(result.rate, result, "portakern"), *ratios]
+        return [label, f"{result.microseconds:,.1f}", with_peak(result.rate, result, "portakern"), *ratios]
 
     rows = [cells(result) for result in results]
     if len(names) == 1 and len(results) > 1 and all(list(result.speedups) == peers for result in results):
         rows.append(["mean", "", "", *(mean(result.speedups[peer] for result in results) for peer in peers)])
     title = names[0] if len(names) == 1 else "call"
-    return markdown([title, "µs", "rate", *(f"{TIMES} {peer}" for peer in peers)], rows)
+    rows.insert(0, [title, "µs", "rate", *(f"{TIMES} {peer}" for peer in peers)])
+    if not any(result.rate for result in results):
+        rows = [row[:2] + row[3:] for row in rows]
+    return markdown(rows[0], rows[1:])
 
 
 def ratios(tables: Tables, names: Sequence[str]) -> str:
@@ -111,11 +123,7 @@ def types(tables: Tables, old: str) -> str:
 
 
 def draw_headlines(tables: Tables, gpu: str) -> None:
-    found = {
-        f"{name} / {peer}": [result.speedups[peer] for result in tables.get(name, ()) if peer in result.speedups]
-        for name, peer in HEADLINES.items()
-    }
-    found = {label: own for label, own in found.items() if own}
+    found = {f"{name} / {peer}": own for name, peer in HEADLINES if (own := speedups(tables, name, peer))}
     figure = plot.new_figure()
     figure.set_size_inches(9, 0.33 * len(found) + 0.6)
     axes, means = figure.subplots(), [statistics.geometric_mean(own) for own in found.values()]
@@ -151,8 +159,12 @@ def main() -> None:
             print(f"no report has {lacking}, so its table stays")
             return marked[0]
 
-    for page in sorted(DOCS.glob("*.md")):
-        if (text := MARKED.sub(rewritten, old := page.read_text())) != old:
+    def relinked(link: re.Match[str]) -> str:
+        found = speedups(tables, link[2], link[3])
+        return f"[{statistics.geometric_mean(found):.2f}{TIMES}]{link[1]}" if found else link[0]
+
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        if (text := LINKED.sub(relinked, MARKED.sub(rewritten, old := page.read_text()))) != old:
             files.write(page, text)
     draw_headlines(tables, gpu)
     if widths := tables.get("softmax of 256 MiB, by width"):
