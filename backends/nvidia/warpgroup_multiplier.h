@@ -86,8 +86,10 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
     static_assert(B::is_transposed || width % panel == 0 || panel % width == 0,
                   "a wave's columns must be whole panels of the right factor, or lie within one");
 
+    // Zeros cost nothing, and tell the assembler that the registers were free until now. int8's short products in turn
+    // would spill with them.
     if constexpr (Add) pin(sum);
-    else sum = {};  // costs nothing, and tells the assembler that the registers were free until now
+    else if constexpr (sizeof(T) > 1) sum = {};
     isa::wgmma_fence();
     repeat<(End - Begin) / depth>([&](auto step) {
       constexpr int k = Begin + decltype(step)::value * depth, add = Add || k > Begin;

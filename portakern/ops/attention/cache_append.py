@@ -45,8 +45,11 @@ def append_to_cache(
         arrays.call_with_tensors(append_to_cache, **given, k=k, v=v, kv_lens=kv_lens, block_table=block_table)
         return
     k_scale, v_scale = as_scale("k_scale", k_scale, k_cache), as_scale("v_scale", v_scale, v_cache)
-    with torch.no_grad():
-        _op.call(k_cache, v_cache, k, v, kv_lens, block_table, None, None, True, None, k_scale, v_scale)
+    # Not under no_grad(): torch cannot load an exported program that has such a block with no result.
+    k_cache, v_cache, k, v, k_scale, v_scale = (
+        x.detach() if getattr(x, "requires_grad", False) else x for x in (k_cache, v_cache, k, v, k_scale, v_scale)
+    )
+    _op.call(k_cache, v_cache, k, v, kv_lens, block_table, None, None, True, None, k_scale, v_scale)
 
 
 def cache_append(
