@@ -143,14 +143,11 @@ template <class TeamType, class... Rings> class Pipeline {
     for (Round round;;) {
       job_handover_.wait_until_full(++round);
       const JobSlot& slot = job_slots_[round.stage()];
-      Words<Job> job = {};
-      int exists = 0;
-      if (thread_index() % wave_size == 0) {  // only the lane that hands the slot back reads it
-        exists = slot.exists;
-        PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = slot.job[w];
-      }
-      if (!shuffle(exists, 0)) return;
-      PK_UNROLL for (int& word : job.word) word = shuffle(word, 0);
+      // Only the lane that hands the slot back reads it.
+      const auto read = [](const int& word) { return shuffle(thread_index() % wave_size == 0 ? word : 0, 0); };
+      if (!read(slot.exists)) return;
+      Words<Job> job;
+      PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = read(slot.job[w]);
       job_handover_.hand_back(round);
       await_earlier_kernels();
       detail::call_with_readers(work, bit_cast<Job>(job), team, feed, CountTo<rings>{});
