@@ -105,13 +105,15 @@ def ratios(tables: Tables, names: Sequence[str]) -> str:
     return markdown([f"{TIMES} {peer}", *(result.shape for result in tables[names[0]]), "mean"], rows)
 
 
-def swept(tables: Tables) -> str:
+def swept(tables: Tables, old: str) -> str:
     def cells(name: str, results: list[Result]) -> list[str]:
         ranked = sweep.against_best_peers(results)
         (lowest, peer, worst), all_ratios = ranked[0], [ratio for ratio, *_ in ranked]
         return [name, str(len(ranked)), mean(all_ratios), f"{lowest:.2f}", f"{worst.shape}, beside {peer}"]
 
-    return markdown(["call", "shapes", "mean", "lowest", "where"], (cells(*table) for table in tables.items()))
+    earlier = ([cell.strip() for cell in line.split("|")[1:-1]] for line in old.splitlines()[2:])
+    rows = [*(cells(*table) for table in sorted(tables.items())), *(row for row in earlier if row[0] not in tables)]
+    return markdown(["call", "shapes", "mean", "lowest", "where"], rows)
 
 
 def types(tables: Tables, old: str) -> str:
@@ -151,7 +153,7 @@ def main() -> None:
         comment, kind, names, old = marked[1], marked[2], marked[3].split("; "), marked[4]
         try:
             if kind == "sweep":
-                return comment + (swept(sweeps) if sweeps else old)
+                return comment + swept(sweeps, old)
             if kind == "types":
                 return comment + types(tables, old)
             return comment + (times if kind == "times" else ratios)(tables, names)
