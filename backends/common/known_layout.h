@@ -21,6 +21,7 @@ template <class Layout> struct KnownLayoutAtom : Layout {
   static constexpr bool writes_directly = false;    // whether sums go to global memory without the team's scratch
   static constexpr bool left_lies_as_sums = false;  // so that a 16-bit tile is best loaded as a left factor would be
   static constexpr bool multiplies_deeply = false;  // whether mma() is quicker on two operands joined along K
+  static constexpr bool works_in_scratch = false;   // whether anything but a write needs that scratch
   static constexpr bool multiplies_tf32 = false;    // if so, there is an mma_tf32()
   template <class T> static constexpr int most_weave = 1;  // if more, there is a load_woven()
   static constexpr int words_ahead = 0;  // of right operands that are read before their products

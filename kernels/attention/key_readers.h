@@ -110,18 +110,22 @@ template <int Width, class Reader> struct ValuesInKeys {
   PK_DEVICE void release() const { keys.release(); }
 };
 
-// A block of several teams, which take the same rows, and each a slice of the values. They share one scratch.
+// A block of several teams, which take the same rows, and each a slice of the values. If they can, they share
+// one scratch.
 template <int Waves, int Sides> struct SideBySide : pk::Team<Waves * Sides> {
   using Whole = pk::Team<Waves * Sides>;
-  using Scratch = typename pk::Team<Waves>::Scratch;
-  pk::Team<Waves> team;
+  using Side = pk::Team<Waves>;
+  using Scratch = typename pk::Select<Side::works_in_scratch, Whole, Side>::Scratch;
+  Side team;
   const int side;
 
   PK_DEVICE explicit SideBySide(Scratch& scratch)
-      : Whole(reinterpret_cast<typename Whole::Scratch&>(scratch)), team(scratch),
+      : Whole(reinterpret_cast<typename Whole::Scratch&>(scratch)),
+        team(Side::works_in_scratch ? this->template subteam<Side>()
+                                    : Side(reinterpret_cast<typename Side::Scratch&>(scratch))),
         side(pk::uniform(pk::thread_index() / pk::wave_size) / Waves) {}
 
-  // For what needs the scratch.
+  // For writes.
   template <class F> PK_DEVICE void one_side_at_a_time(F f) const {
     PK_ROLLED for (int turn = 0; turn < Sides; ++turn) {
       if (turn == side) f();

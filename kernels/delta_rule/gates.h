@@ -69,11 +69,15 @@ template <class C> struct Gates {
   PK_DEVICE void store_factors(PairFactors<C::chunk>& to, float scale) const {
     constexpr float lowest = -160.0f;    // 2^lowest is zero
     constexpr float rounder = 49152.0f;  // whose last place is 1/256
+    constexpr float log2_e_rest = 1.925963e-8f;
     float level[rounds], rest[rounds], last_level = 0.0f, last_rest = 0.0f;
     PK_UNROLL for (int n = 0; n < rounds; ++n) {
       const float exact = float(g[n]) * pk::log2_e, bounded = exact < lowest ? lowest : exact;
       const float coarse = (bounded + rounder) - rounder;
-      level[n] = last_level + pk::wave_scan(coarse), rest[n] = last_rest + pk::wave_scan(bounded - coarse);
+      // The rounding of `exact` would show in a strong decay, so the rest is worked out anew.
+      const float fine = pk::fma(float(g[n]), log2_e_rest, pk::fma(float(g[n]), pk::log2_e, -coarse));
+      level[n] = last_level + pk::wave_scan(coarse);
+      rest[n] = last_rest + pk::wave_scan(exact < lowest ? 0.0f : fine);
       last_level = pk::shuffle(level[n], pk::wave_size - 1), last_rest = pk::shuffle(rest[n], pk::wave_size - 1);
     }
     const float last = pk::exp2(last_rest);

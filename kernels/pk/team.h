@@ -23,6 +23,9 @@ template <int WaveRows, int WaveCols = 1> class Team {
   static constexpr bool asynchronous = Engine::asynchronous;
 
   using Scratch = TeamScratch<waves>;
+  // If not, only its writes use the scratch, and teams that take turns to write may share one.
+  static constexpr bool works_in_scratch = Atom::works_in_scratch;
+
   template <class T, int Rows, int Cols>
   using Tile = RegisterTile<T, Share<Rows, WaveRows>::blocks, Share<Cols, WaveCols>::blocks>;
   // Of products whose right factor is a tile of T that is not transposed(). Their columns lie in whatever order is

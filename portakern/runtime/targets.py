@@ -65,6 +65,11 @@ class Target:
         return self.matrix != "mfma"
 
     @property
+    def works_in_scratch(self) -> bool:
+        """Whether it needs that scratch for more than writes."""
+        return self.matrix == "alias"
+
+    @property
     def shared_pool(self) -> int:
         """The bytes of shared memory that four SIMDs' blocks have between them, where the vendor is AMD."""
         return self.shared_limit * 64 // self.wave_size

@@ -35,7 +35,8 @@ def emulations():
 
 @pytest.mark.parametrize(("target", "case"), list(emulations()))
 def test_emulated(target, case):
-    with pk.config(emulate=target):
+    # The alias goes through shared memory all the time, so a race between waves shows there.
+    with pk.config(emulate=target, shuffle_lanes=int(target == "alias32")):
         require_pass(suite.run(case, "cpu"))
 
 

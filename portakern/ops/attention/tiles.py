@@ -63,7 +63,8 @@ class ForwardTiles:
             "value_buffer": tile(problem.dtype, self.keys, self.value_size),
         }
         unused = ("value",) * bool(self.sides) + ("key_buffer", "value_buffer") * (not problem.is_quantized)
-        size = total_bytes((part for name, part in parts.items() if not name.startswith(unused)), self.waves, target)
+        scratches = self.waves * (self.sides or 1) if target.works_in_scratch else self.waves
+        size = total_bytes((part for name, part in parts.items() if not name.startswith(unused)), scratches, target)
         is_lazy = problem.dtype.itemsize == 2 and not target.products_hide_arithmetic
         return {
             **parts, "waves": self.waves, "resident": self.resident, "shared_bytes": size, "rescales_lazily": is_lazy,

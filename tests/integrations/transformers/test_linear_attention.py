@@ -1,6 +1,7 @@
 """Qwen3-Next and Qwen3.5 with our gated delta rule, beside Transformers' own code."""
 
 import copy
+import importlib.util
 import itertools
 
 import pytest
@@ -10,6 +11,9 @@ import portakern as pk
 
 transformers = pytest.importorskip("transformers")
 linear_attention = pytest.importorskip("portakern.integrations.transformers.linear_attention")
+pytestmark = pytest.mark.skipif(
+    importlib.util.find_spec("fla") is not None, reason="Transformers would use FLA, whose fp32 products are TF32"
+)
 
 SIZES = {
     "vocab_size": 97, "hidden_size": 32, "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],

@@ -359,6 +359,8 @@ def positions_of(device, lengths):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("tokens", [4, 9])
 def test_chunked_attention(device, tokens, cache):
+    if cache == "static" and transformers.__version__.startswith("5.17."):
+        pytest.skip("Transformers 5.17 cannot make a static cache's chunked mask, for any attention")
     model, batch = load("llama4_text", device)
     batch = {name: x[:, -tokens:] for name, x in batch.items()}
     require_eagers_generation(model, batch, cache_implementation=cache, prefill_chunk_size=6, disable_compile=True)
