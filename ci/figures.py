@@ -40,6 +40,7 @@ HEADLINES = (
     ("gated delta rule: forward", "FLA"),
     ("inverse, C <= 64", "FLA"),
 )
+UNLIKE_ROWS = ("host time", "Llama 3 8B generation")  # tables whose mean would say nothing
 Tables = dict[str, list[Result]]
 
 
@@ -89,7 +90,8 @@ def times(tables: Tables, names: Sequence[str]) -> str:
         return [label, f"{result.microseconds:,.1f}", with_peak(result.rate, result, "portakern"), *ratios]
 
     rows = [cells(result) for result in results]
-    if len(names) == 1 and len(results) > 1 and all(list(result.speedups) == peers for result in results):
+    is_one_job = len(names) == 1 and names[0] not in UNLIKE_ROWS
+    if is_one_job and len(results) > 1 and all(list(result.speedups) == peers for result in results):
         rows.append(["mean", "", "", *(mean(result.speedups[peer] for result in results) for peer in peers)])
     title = names[0] if len(names) == 1 else "call"
     rows.insert(0, [title, "µs", "rate", *(f"{TIMES} {peer}" for peer in peers)])
