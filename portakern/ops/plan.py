@@ -17,11 +17,13 @@ from portakern.ops.sizes import round_up
 from portakern.runtime import launch
 from portakern.runtime.arguments import VECTOR_BYTES
 from portakern.runtime.dispatch import Site
-from portakern.runtime.kernel import Kernel
+from portakern.runtime.kernel import Kernel, build_together
 
 _SMALL_BYTES = 2**20  # scratch tensors up to this size share one allocation, since each takes about a microsecond
 _SCRATCH_ALIGNMENT = 256
 _META = torch.device("meta")
+
+Varying = tuple[Sequence[str], Callable[..., Any]]
 
 
 @dataclass(eq=False)
@@ -48,6 +50,8 @@ class Plan:
         self.site = site
         self._memories: dict[object, _Memory] = {}
         self._values: dict[str, Any] = {}
+        self._kernels: list[Kernel] = []
+        self._writers: list[Callable[[], list[str]]] = []  # of the steps, which must wait for their kernels
         self._steps: list[list[str]] = [[]]
         self._new_frames: list[Callable[[], launch.Frame]] = []
         self._addressed: set[_Memory] = set()
@@ -62,26 +66,20 @@ class Plan:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self._noted(f"new{len(self._memories)}", torch.empty(shape, dtype=dtype, device=_META), is_new=True)
 
-    def launch(
-        self, kernel: Kernel, /, *, varying: tuple[Sequence[str], Callable[..., Any]] | None = None, **arguments: Any
-    ) -> None:
+    def launch(self, kernel: Kernel, /, *, varying: Varying | None = None, **arguments: Any) -> None:
         """Takes what `Kernel.prepare` does, by name.
 
         `varying` names parameters whose values, or shapes and strides, differ from call to call. Its function gives
         them as `Frame.vary` takes them, from the plan's tensors.
         """
-        prepared, frame = kernel.prepared(self.site, (), **arguments), f"frame{len(self._new_frames)}"
-        self._new_frames.append(functools.partial(launch.Frame, prepared, varying[0] if varying else ()))
-        statements = list(prepared.statements(frame, [self._address(arguments[x]) for x in prepared.packed.given]))
-        if varying:
-            values = f"values = {self._named(varying[1])}({', '.join(self._parameters())})"
-            statements[:0] = values, f"if values != {frame}.varying: {frame}.vary(values)"
-        self._end_step(statements)
+        self._kernels.append(kernel)
+        self._writers.append(functools.partial(self._launch_statements, kernel, varying, arguments))
 
     def call(self, function: Callable[..., Any], *tensors: torch.Tensor | None) -> Any:
         """For torch's own work between launches, such as a copy."""
-        result = Result(f"result{len(self._steps)}")
-        self._end_step([f"{result.name} = {self._named(function)}({', '.join(map(self._expression, tensors))})"])
+        result = Result(f"result{len(self._writers)}")
+        start = f"{result.name} = {self._named(function)}"
+        self._writers.append(lambda: [f"{start}({', '.join(map(self._expression, tensors))})"])
         return result
 
     def fill(self, to: torch.Tensor, source: torch.Tensor | None = None) -> torch.Tensor:
@@ -91,6 +89,10 @@ class Plan:
 
     def finished(self, results: Any) -> Callable[..., Any]:
         """What carries the plan out, given tensors like its own. `results` is one of them, or a sequence."""
+        build_together(self._kernels, self.site)
+        for write in self._writers:
+            self._end_step(write())
+        self._writers.clear()
         is_one = not isinstance(results, (tuple, list))
         returned = self._expression(results) if is_one else f"({', '.join(map(self._expression, results))},)"
         new_frames, frames = self._new_frames, "".join(f"frame{n}, " for n in range(len(self._new_frames)))
@@ -99,6 +101,15 @@ class Plan:
         body = ["try: frames = idle.pop()", "except IndexError: frames = new_frames()", f"[{frames}] = frames"]
         body += [*self._statements(), "idle.append(frames)", f"return {returned}"]
         return launch.written(self.site.device, self._parameters(), body, self._values)
+
+    def _launch_statements(self, kernel: Kernel, varying: Varying | None, arguments: dict[str, Any]) -> list[str]:
+        prepared, frame = kernel.prepared(self.site, (), **arguments), f"frame{len(self._new_frames)}"
+        self._new_frames.append(functools.partial(launch.Frame, prepared, varying[0] if varying else ()))
+        statements = list(prepared.statements(frame, [self._address(arguments[x]) for x in prepared.packed.given]))
+        if varying:
+            values = f"values = {self._named(varying[1])}({', '.join(self._parameters())})"
+            statements[:0] = values, f"if values != {frame}.varying: {frame}.vary(values)"
+        return statements
 
     def _statements(self) -> Iterator[str]:
         """Large tensors are allocated when they are first needed, and let go after their last use."""

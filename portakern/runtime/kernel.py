@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import operator
 import re
+import threading
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -69,6 +71,7 @@ class Kernel:
         self._text = f'{headers}{macros}#line 1 "{name}.cpp"\n{body}\n\n{undo}PK_MANIFEST({name})\n'
         self.source = body
         self._loaded: dict[tuple[object, targets.Target], tuple[Function, manifest.Manifest]] = {}
+        self._built_ahead: dict[tuple[object, targets.Target], Binary] = {}
         self._lock = locks.Lock()
 
     @recording.of_kernel(when_only_described=None)
@@ -172,10 +175,25 @@ class Kernel:
         key = (site.device, site.target)
         with self._lock:
             if key not in self._loaded:
-                image = self.build(site.target, site.device.compiler()).image
+                image = (self._built_ahead.pop(key, None) or self.build(site.target, site.device.compiler())).image
                 described = manifest.read(image)
                 self._loaded[key] = site.device.load(image, self.name, described), described
             return self._loaded[key]
+
+    def _build_ahead(self, site: dispatch.Site, compiler: compilers.Compiler) -> None:
+        key = (site.device, site.target)
+        with self._lock, suppress(Exception):  # `_load` meets the error again, in the caller's thread
+            if key not in self._loaded and key not in self._built_ahead:
+                self._built_ahead[key] = self.build(site.target, compiler)
+
+
+def build_together(kernels: Iterable[Kernel], site: dispatch.Site) -> None:
+    """Compiles side by side those that the site has yet to load, so that a first call waits only for the slowest."""
+    new = [kernel for kernel in dict.fromkeys(kernels) if (site.device, site.target) not in kernel._loaded]
+    for kernel in new[1:]:  # the caller's thread builds the first, and then waits at each one's lock
+        thread = threading.Thread(target=kernel._build_ahead, args=(site, site.device.compiler()))
+        with suppress(RuntimeError):  # Python may refuse one, as after the main thread has ended
+            thread.start()
 
 
 def _identifier(what: str, text: object) -> str:

@@ -25,7 +25,8 @@ import portakern as pk
 from portakern.ops import family
 from portakern.ops.int8 import family as int8_family
 from portakern.ops.inverse import family as inverse_family
-from portakern.runtime import cache, compilers, sources, targets
+from portakern.ops.plan import Plan
+from portakern.runtime import cache, compilers, dispatch, sources, targets
 from portakern.runtime.compilers import cxx, fingerprints
 from portakern.runtime.drivers import shared_objects
 from portakern.tools.cli import app
@@ -34,6 +35,7 @@ BINARY = cache.Binary(b"\x7fELF" + bytes(100), "a log")
 NOBODY = 65534
 RECORD = DATA / "calls-v1.jsonl"  # the calls of SCRIPT, and one of FILL
 FILL = "struct Args { int* out; }; PK_KERNEL(fill, Args, pk::NoShared, 1, 1) { *args.out = VALUE; }"
+NAMED_FILL = FILL.replace("int* out;", "PK_FIELDS(int* out;)")
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 
@@ -328,6 +330,35 @@ def test_eight_threads_compile_once(monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(filled, [kernel] * 8)) == [9] * 8
     assert len(compiled) == 1
+
+
+def planned(*values):
+    plan = Plan(dispatch.site_of(torch.device("cpu")), [])
+    outs = [plan.empty([1], torch.int32) for _ in values]
+    for out, value in zip(outs, values, strict=True):
+        plan.launch(pk.Kernel(NAMED_FILL, "fill", {"VALUE": value}), out=out, grid=1)
+    return [out.item() for out in plan.finished(outs)()]
+
+
+def test_the_kernels_of_a_plan_compile_side_by_side_and_once(monkeypatch):
+    planned(1)
+    monkeypatch.setenv("PORTAKERN_CACHE_MIB", "0")  # so no kernel is handed over by way of the disk
+    compile_, all_compiling = cxx.Cxx.compile, threading.Barrier(3, timeout=30)
+    monkeypatch.setattr(cxx.Cxx, "compile", lambda *args: (all_compiling.wait(), compile_(*args))[1])
+    assert planned(2, 3, 4) == [2, 3, 4]
+
+
+def test_a_later_kernel_of_a_plan_raises_in_the_callers_thread():
+    with pytest.raises(pk.CompileError, match="undeclared_name"):
+        planned(1, "undeclared_name")
+
+
+def test_a_plan_needs_no_new_thread(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert planned(5, 6) == [5, 6]
 
 
 def test_processes_and_threads_write_evict_and_clear_at_once(monkeypatch):

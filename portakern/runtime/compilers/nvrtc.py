@@ -41,6 +41,8 @@ class Nvrtc(Compiler):
             options.append("--no-cache")  # a hit in NVRTC's own cache skips ptxas, whose report is wanted
         if target.matrix == "alias":
             options += _wmma_options(self.major)
+        elif (self.major, self._minor) >= (12, 4):
+            options.append("--minimal")  # the same code sooner, with no textures or CUDA runtime to declare
         return options
 
     def _architecture(self, target: Target) -> str:
