@@ -23,6 +23,7 @@ CASES = [
     "attention/random[dtype=bfloat16,D=128,Tq=300,Tk=100,causal=True]",
     "attention/views[kind=fused]",
     "attention/empty",
+    "attention/random[cache=int8,Tq=1,H=4,Hkv=1,kv_lens=(0,1,300,128),page=16]",  # copies that overlap
     "softmax/random[dtype=bfloat16,rows=70,width=255]",
     "softmax/random[dtype=float32,rows=3,width=1025]",
     "softmax/non_finite_rows[dtype=bfloat16,width=77]",
@@ -92,6 +93,18 @@ def test_atomic_add(on_opencl, dtype, name):
     total = torch.tensor([5, 7], dtype=dtype)
     kernel(f"{name}* total;", f"pk::atomic_add<{name}>(args.total + pk::thread_index() % 2, 3);")(total, grid=(9, 2))
     assert total.tolist() == [5 + 3 * 16 * 18, 7 + 3 * 16 * 18]
+
+
+def test_an_array_shifts_within_itself(on_opencl):
+    """The optimiser makes a memmove of each loop."""
+    body = """
+      int *down = args.down, *up = args.up;
+      const int count = args.count;
+      for (int i = 1; i < 4; ++i) down[i - 1] = down[i];
+      for (int i = count; i > 0; --i) up[i] = up[i - 1];"""
+    down, up = torch.arange(4, dtype=torch.int32), torch.arange(100, dtype=torch.int32)
+    kernel("int *down, *up; int count;", body, threads=1)(down, up, 99, grid=1)
+    assert (down.tolist(), up.tolist()) == ([1, 2, 3, 3], [0, *range(99)])
 
 
 def test_the_tutorial(on_opencl):
