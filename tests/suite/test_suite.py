@@ -1,7 +1,6 @@
 """The numerics suite, on every emulated target and on the GPU under each lowering."""
 
 import itertools
-import operator
 
 import pytest
 from configs import EMULATED, FIRST_TARGETS, GPU_CONFIGS, PAIRS, slow_but_for
@@ -20,28 +19,21 @@ def require_pass(outcome):
     assert outcome.status == "passed", outcome.message
 
 
-def targets_of(case, turn):
-    """The two first targets, and as many others as CI has the time to compile for. `portakern matrix` runs all."""
-    first = (FIRST_TARGETS[turn], FIRST_TARGETS[1 - turn])
-    if case.op == "delta_rule" or case in linear_loss.CASES:
-        return first
-    if case.op in ("attention", "int8"):
-        return (*first, *(pair[turn] for pair in PAIRS))
-    others = itertools.chain(*PAIRS)
-    if case.op == "softmax":  # it has no products and no copies, so it is the same code wherever these are the same
-        shape = operator.attrgetter("wave_size", "cluster_limit", "shared_limit")
-        return tuple({shape(targets.find(name)): name for name in (*others, *first)}.values())
-    return (*first, *others)
-
-
 def emulations():
     """Without the slow tests, the cases take the vendors in turn."""
-    found = [
-        pytest.param(name, case, id=f"{name}-{case.id}", marks=() if name == FIRST_TARGETS[turn] else pytest.mark.slow)
-        for case, turn in zip(QUICK, itertools.cycle((0, 1)))
-        for name in targets_of(case, turn)
-    ]
-    return sorted(found, key=lambda param: EMULATED.index(param.values[0]))  # a worker then builds a kernel once
+    shapes = {}
+    for name in (*FIRST_TARGETS, *(name for name in EMULATED if name not in FIRST_TARGETS)):
+        target = targets.find(name)
+        # Softmax itself has no products and no copies, so it is the same code wherever these are the same.
+        is_new = shapes.setdefault((target.wave_size, target.cluster_limit, target.shared_limit), name) == name
+        for case, turn in zip(QUICK, itertools.cycle((0, 1))):
+            first = FIRST_TARGETS[turn]
+            if (case.op == "delta_rule" or case in linear_loss.CASES) and name not in FIRST_TARGETS:
+                continue  # their kernels take long to compile, so the other targets are left to `portakern matrix`
+            if case.op in ("attention", "int8") and any(name == pair[1 - turn] for pair in PAIRS):
+                continue  # CI has the time for one of each pair
+            if is_new or case.op != "softmax":
+                yield pytest.param(name, case, id=f"{name}-{case.id}", marks=() if name == first else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("target", "case"), list(emulations()))
