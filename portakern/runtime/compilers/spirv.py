@@ -26,7 +26,6 @@ _MANIFEST = re.compile(r"^@pk_manifest = .*$", re.M)
 _HINTS = re.compile(r"^(@llvm\.(compiler\.)?used = |.* call .*@llvm\.(lifetime|experimental\.noalias|assume)).*$", re.M)
 _TOO_LARGE = re.compile(r"error: .*: (\w+) needs more shared memory than there is")  # PK_KERNEL's assertion
 _COPY = re.compile(r"call void @llvm\.mem(?:cpy|move)\..*")
-_MOVES_AS_LOOPS = ("-passes=pre-isel-intrinsic-lowering", "-mem-intrinsic-expand-size=0")
 _ALIGNMENT = re.compile(r"\balign (\d+)")
 _LENGTH = struct.Struct("<I")
 
@@ -67,14 +66,14 @@ class Spirv(Compiler):
             module = pauses.lower(module, self._run_passes)
             module = self._run_passes("internalize,globaldce", _HINTS.sub("", module))
         if "@llvm.memmove" in module:  # LLVM would write it as a plain copy, whose ends must not overlap
-            module = self._run([self._opt, "-S", *_MOVES_AS_LOOPS], module).decode()
+            module = self._run_passes("pre-isel-intrinsic-lowering", module, "-mem-intrinsic-expand-size=0")
         module = _COPY.sub(_with_one_alignment, module)
         version = "1.3" if self._sub_groups else "1.2"  # shuffles came with 1.3
         code = self._run([self._clang, f"--target=spirv64v{version}", "-O0", "-w", "-c", "-x", "ir"], module)
         return Binary(_LENGTH.pack(len(code)) + code + manifest, "")
 
-    def _run_passes(self, passes: str, module: str, keep: str = "pk_entry") -> str:
-        command = [self._opt, "-S", f"-passes={passes}", f"-internalize-public-api-list={keep}"]
+    def _run_passes(self, passes: str, module: str, *options: str, keep: str = "pk_entry") -> str:
+        command = [self._opt, "-S", f"-passes={passes}", f"-internalize-public-api-list={keep}", *options]
         return self._run(command, module).decode()
 
     def _run(self, command: list[str], text: str) -> bytes:
