@@ -68,7 +68,7 @@ namespace wmma = vendor_wmma;
 namespace pk {
 
 struct Atom : detail::LearntCoordinates {
-  static constexpr bool multiplies_deeply = false, multiplies_tf32 = false;
+  static constexpr bool multiplies_deeply = false, multiplies_tf32 = false, loads_floats = false;
   static constexpr bool writes_directly = false, left_lies_as_sums = false, works_in_scratch = true;
   template <class T> static constexpr int most_weave = 1;
   static constexpr int words_ahead = 0;

@@ -23,6 +23,7 @@ template <class Layout> struct KnownLayoutAtom : Layout {
   static constexpr bool multiplies_deeply = false;  // whether mma() is quicker on two operands joined along K
   static constexpr bool works_in_scratch = false;   // whether anything but a write needs that scratch
   static constexpr bool multiplies_tf32 = false;    // if so, there is an mma_tf32()
+  static constexpr bool loads_floats = false;       // if so, there is a load_floats()
   template <class T> static constexpr int most_weave = 1;  // if more, there is a load_woven()
   static constexpr int words_ahead = 0;  // of right operands that are read before their products
   static PK_DEVICE void keep_order() {}

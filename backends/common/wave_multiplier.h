@@ -5,8 +5,8 @@ namespace pk {
 
 class WaveMultiplier {
   // A float is exactly the sum of three bfloat16s, so every matrix unit can give fp32-grade products.
-  template <Side S> struct Planes {
-    Atom::Operand<bfloat16, S> plane[3];
+  template <Side S> struct Terms { Atom::Operand<bfloat16, S> plane[3]; };
+  template <Side S> struct Planes : Terms<S> {
     uint32 tf32[Atom::elements];  // in their place
   };
   template <class T> static constexpr bool splits = is_same<T, float> && !Atom::multiplies_float;
@@ -50,8 +50,7 @@ class WaveMultiplier {
       PK_UNROLL for (int e = 0; e < Atom::elements; ++e) rest[e] = block[e];
       PK_UNROLL for (int p = 0; p < 3; ++p) {
         planes.plane[p] = atom.to_operand<bfloat16, S>(rest);
-        const auto taken = Vector<bfloat16, Atom::elements>::of([&](int e) { return rest[e]; });
-        PK_UNROLL for (int e = 0; e < Atom::elements; ++e) rest[e] -= taken.as_float(e);
+        detail::take_term(rest);
       }
       return planes;
     } else {
@@ -83,6 +82,7 @@ class WaveMultiplier {
     constexpr bool is_wide = is_deep && has_vectors_along_k<A, false>() && has_vectors_along_k<B, true>();
     constexpr int depth = is_wide ? Atom::wide_depth<T> : Atom::depth<T>;
     constexpr int count = is_deep && !is_wide && Atom::multiplies_deeply ? 2 : 1;
+    constexpr bool in_any_order = Atom::loads_floats && is_shared_along_k<A, false>() && is_shared_along_k<B, true>();
     static_assert(is_wide || !is_held<A>, "a ring with no stages needs a transposed right factor");
     constexpr int steps = (End - Begin) / (count * depth), groups = Acc::col_blocks / Acc::weave;
     const auto joined = [&](int step, auto operand_at) {
@@ -93,14 +93,15 @@ class WaveMultiplier {
     const auto left_at = [&](int step, int i) {
       return joined(step, [&](int k) {
         if constexpr (in_registers<A>) return a.x[i][k / depth];
-        else return load<Side::left, !A::is_transposed, depth>(a.stored(), place.row + i * place.row_step, k);
+        else
+          return load<Side::left, !A::is_transposed, depth, in_any_order>(a.stored(), place.row + i * place.row_step, k);
       });
     };
     const auto right_at = [&](int step, int group) {
       const int col = place.col + 16 * Acc::weave * group;
       return joined(step, [&](int k) {
         if constexpr (Acc::weave > 1) return atom_for<T>().template load_woven<Acc::weave>(b, col, k);
-        else return load<Side::right, B::is_transposed, depth>(b.stored(), col, k);
+        else return load<Side::right, B::is_transposed, depth, in_any_order>(b.stored(), col, k);
       });
     };
     using Left = decltype(left_at(0, 0));
@@ -169,7 +170,7 @@ class WaveMultiplier {
   static constexpr int add_width = 1;
   static PK_DEVICE void add(float* to, const float* values) { atomic_add(to, *values); }
 
- private:
+ protected:
   // Dependent, as only some atoms have what is asked of it.
   template <class T> PK_DEVICE const Select<sizeof(T) != 0, Atom, void>& atom_for() const { return atom; }
 
@@ -185,13 +186,25 @@ class WaveMultiplier {
     else return Plain<decltype(unevaluated<Factor>().stored())>::run == vector_size<typename Factor::Element>;
   }
 
-  template <Side S, bool KMajor, int Depth, class Tile> PK_DEVICE auto load(const Tile& tile, int line, int k) const {
+  template <class Factor, bool IsRight> static PK_DEVICE constexpr bool is_shared_along_k() {
+    if constexpr (in_registers<Factor> || !has_vectors_along_k<Factor, IsRight>()) return false;
+    else return !detail::is_unstaged<Plain<decltype(unevaluated<Factor>().stored())>>;
+  }
+
+  template <Side S, bool KMajor, int Depth, bool InAnyOrder, class Tile>
+  PK_DEVICE auto load(const Tile& tile, int line, int k) const {
     if constexpr (Depth > Atom::depth<typename Tile::Element>) {
       return atom_for<Tile>().load_wide(tile, line, k);
+    } else if constexpr (is_split<Tile>) {
+      static_assert(splits<typename Tile::Element>, "this target multiplies floats as they are");
+      Terms<S> terms;
+      PK_UNROLL for (int t = 0; t < 3; ++t) terms.plane[t] = atom.load<S, KMajor>(tile.terms[t][0], line, k);
+      return terms;
     } else if constexpr (splits<typename Tile::Element>) {
       float block[Atom::elements];
       const auto keep = [&](int e, float x) { block[e] = x; };
-      if constexpr (KMajor) detail::read_block(atom, tile, line, k, keep);
+      if constexpr (InAnyOrder) atom_for<Tile>().load_floats(block, tile, line, k);
+      else if constexpr (KMajor) detail::read_block(atom, tile, line, k, keep);
       else detail::read_block(atom, transposed(tile), line, k, keep);
       return to_piece<float, S>(block);
     } else {
@@ -202,7 +215,7 @@ class WaveMultiplier {
   template <class Total, class A, class B>
   PK_DEVICE void mma(Total (&sum)[Atom::elements], const A& a, const B& b) const {
     if constexpr (is_same<A, Planes<Side::left>>) {
-      if constexpr (Atom::multiplies_tf32)
+      if constexpr (Atom::multiplies_tf32 && is_same<B, Planes<Side::right>>)
         if (float_terms < 3) return atom_for<A>().mma_tf32(sum, a.tf32, b.tf32);
       // Matrix units may truncate their sums: go from the smallest terms up, and add to the total outside.
       float product[Atom::elements] = {};

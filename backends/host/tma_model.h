@@ -20,11 +20,10 @@ class alignas(8) Mbarrier {
  public:
   void init(int arrivals) { arrivals_ = missing_ = arrivals, bytes_ = 0, phase_ = 0; }
   void expect(int bytes) { count_bytes(bytes); }
-  void arrive() { arrive_expecting(0); }
-  void arrive_expecting(int bytes) {
+  void arrive() {
     host::require(missing_ > 0, "more arrivals at an mbarrier than it expects");
     --missing_;
-    count_bytes(bytes);
+    count_bytes(0);
   }
 
   void wait(uint32 parity) {

@@ -55,6 +55,17 @@ struct Atom : detail::KnownLayoutAtom<detail::MmaLayout> {
     return operand;
   }
 
+  // Lines of 16 floats, held as sums are but for the order along K, which only both factors together can change.
+  static constexpr bool loads_floats = true;
+  template <class Tile> PK_DEVICE void load_floats(float (&block)[elements], const Tile& tile, int line, int k) const {
+    const int quarter = uint32(lane) / 8, row = uint32(lane) % 8;
+    PK_UNROLL for (int half = 0; half < 2; ++half) {
+      uint32 words[4];
+      isa::ldmatrix<false>(words, tile.at(line, k + 8 * half, quarter / 2 * 8 + row, quarter % 2 * 4));
+      PK_UNROLL for (int e = 0; e < 4; ++e) block[4 * half + e] = bit_cast<float>(words[e]);
+    }
+  }
+
   template <class T, Side S, bool /*Exactly*/ = true>
   PK_DEVICE Operand<T, S> to_operand(const float (&block)[elements]) const {
     return Operand<T, S>::of([&](int e) { return block[4 * k_half<S>(e / 2) + 2 * line_half<S>(e / 2) + e % 2]; });

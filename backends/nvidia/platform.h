@@ -116,6 +116,15 @@ PK_DEVICE uint32 look_up(const uint32 (&table)[4], uint32 nibbles, bool high) {
   return permute(four(0), four(16), high ? 0x7531 : 0x6420);  // the other half shares all but this
 }
 
+#if __CUDA_ARCH__ >= 890
+#define PK_HAS_FLOAT8
+PK_DEVICE uint32 float8_to_half2(uint16 bytes) {
+  uint32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  return pair;
+}
+#endif
+
 #define PK_HAS_BYTE_DOT
 PK_DEVICE int dot_of_bytes(uint32 a, uint32 b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));

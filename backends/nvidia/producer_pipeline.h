@@ -32,13 +32,14 @@ template <int Stages> struct Cursor {
 };
 
 // Hands slots from the producer to the team and back. Each side's cursor names the slot that it last handled.
+// Every lane arrives for itself. That is as quick as one for each wave, and racecheck credits only those that do.
 template <int Stages> struct Handover {
   using Cursor = detail::Cursor<Stages>;
 
   isa::Mbarrier filled[Stages], emptied[Stages];
 
   PK_DEVICE void init(int team_waves) {
-    PK_UNROLL for (int s = 0; s < Stages; ++s) filled[s].init(1), emptied[s].init(team_waves);
+    PK_UNROLL for (int s = 0; s < Stages; ++s) filled[s].init(wave_size), emptied[s].init(team_waves * wave_size);
   }
 
   PK_DEVICE void wait_until_empty(Cursor at) {
@@ -48,10 +49,7 @@ template <int Stages> struct Handover {
 
   PK_DEVICE void wait_until_full(Cursor at) { filled[at.stage()].wait(at.parity()); }
 
-  PK_DEVICE void hand_back(Cursor at) {
-    sync_wave();
-    if (thread_index() % wave_size == 0) emptied[at.stage()].arrive();
-  }
+  PK_DEVICE void hand_back(Cursor at) { emptied[at.stage()].arrive(); }
 };
 
 }  // namespace detail
@@ -143,11 +141,9 @@ template <class TeamType, class... Rings> class Pipeline {
     for (Round round;;) {
       job_handover_.wait_until_full(++round);
       const JobSlot& slot = job_slots_[round.stage()];
-      // Only the lane that hands the slot back reads it.
-      const auto read = [](const int& word) { return shuffle(thread_index() % wave_size == 0 ? word : 0, 0); };
-      if (!read(slot.exists)) return;
+      if (!uniform(slot.exists)) return;
       Words<Job> job;
-      PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = read(slot.job[w]);
+      PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = uniform(slot.job[w]);
       job_handover_.hand_back(round);
       await_earlier_kernels();
       detail::call_with_readers(work, bit_cast<Job>(job), team, feed, CountTo<rings>{});
@@ -173,7 +169,8 @@ template <class TeamType, class... Rings> class Pipeline {
           if constexpr (leader == I) get<I>(handovers_).wait_until_empty(++get<I>(loaded));
           const uint32 stage = get<leader>(loaded).stage();
           isa::Mbarrier& landed = get<leader>(handovers_).filled[stage];
-          detail::copy_tile<ends_its_group(I)>(get<I>(slots_).tile[stage], get<I>(walks), step, landed);
+          detail::copy_tile(get<I>(slots_).tile[stage], get<I>(walks), step, landed);
+          if (ends_its_group(I)) landed.arrive();
         });
 
       // Each job draws one ticket, so the last draw leaves the counter at zero for the next launch.
@@ -186,10 +183,11 @@ template <class TeamType, class... Rings> class Pipeline {
 
   template <class Job> PK_DEVICE void announce(Round round, bool exists, const Job& job) {
     job_handover_.wait_until_empty(round);
-    if (thread_index() % wave_size != 0) return;
-    const auto words = bit_cast<Words<Job>>(job);
-    job_slots_[round.stage()].exists = exists;
-    PK_UNROLL for (int w = 0; w < words.count; ++w) job_slots_[round.stage()].job[w] = words.word[w];
+    if (thread_index() % wave_size == 0) {
+      const auto words = bit_cast<Words<Job>>(job);
+      job_slots_[round.stage()].exists = exists;
+      PK_UNROLL for (int w = 0; w < words.count; ++w) job_slots_[round.stage()].job[w] = words.word[w];
+    }
     job_handover_.filled[round.stage()].arrive();
   }
 

@@ -31,8 +31,8 @@ PK_DEVICE void copy_boxes(Tile& to, int row, const SourceType& source, Corner<Ra
     isa::tma_load(to.at(row, col), &source.map, at, landed);
 }
 
-// Of the tiles that share `landed`, only the last arrives at it, so that one arrival follows all copies by hand.
-template <bool IsLast, class Tile, class WalkType>
+// `landed` then expects what is still on its way.
+template <class Tile, class WalkType>
 PK_DEVICE void copy_tile(Tile& to, const WalkType& walk, int step, isa::Mbarrier& landed) {
   static_assert(is_same<Tile, typename WalkType::Tile>, "this Source feeds rings of another tile type");
   static_assert(Tile::rows <= 256, "a tile has at most 256 rows");
@@ -40,24 +40,21 @@ PK_DEVICE void copy_tile(Tile& to, const WalkType& walk, int step, isa::Mbarrier
   const int lane = thread_index() % wave_size, source_rows = walk.source->size(WalkType::rank - 2);
   auto from = walk.corner_of(step);
   const int rows = walk.end_row - from.row();
-  const auto expect = [&](int bytes) { IsLast ? landed.arrive_expecting(bytes) : landed.expect(bytes); };
 
   if constexpr (!WalkType::gathers) {
     static_assert(run == Tile::rows, "only a gathered walk loads from a Source with short runs");
     if (walk.end_row < source_rows && rows < Tile::rows) {
       copy_by_hand(to, walk.view(step), 0, Tile::rows);
-      if (IsLast && lane == 0) landed.arrive();
     } else if (isa::is_elected()) {
-      expect(Tile::rows * row_bytes);
+      landed.expect(Tile::rows * row_bytes);
       copy_boxes(to, 0, *walk.source, from, landed);
     }
   } else if constexpr (run % 16 != 0) {
     copy_by_hand(to, walk.view(step), 0, Tile::rows);
-    if (IsLast && lane == 0) landed.arrive();
   } else {
     const int cut = rows > 0 && rows < Tile::rows && rows % run ? rows / run * run : -1, row = lane * run;
     if (cut >= 0) copy_by_hand(to, walk.view(step), cut, run);
-    if (lane == 0) expect((cut < 0 ? Tile::rows : Tile::rows - run) * row_bytes);
+    if (lane == 0) landed.expect((cut < 0 ? Tile::rows : Tile::rows - run) * row_bytes);
     sync_wave();
     if (row < Tile::rows && row != cut) {
       from.row() += row;

@@ -12,7 +12,8 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
 
   template <bool Add, int Begin, int End, class Acc, class A, class B>
   PK_DEVICE void start(Acc& sum, const A& a, const B& b, Placement place) const {
-    if constexpr (is_same<typename B::Element, float>) WaveMultiplier::start<Add, Begin, End>(sum, a, b, place);
+    if constexpr (is_split<B>) by_terms<Add, Begin, End>(sum, a, b, place);
+    else if constexpr (is_same<typename B::Element, float>) WaveMultiplier::start<Add, Begin, End>(sum, a, b, place);
     else issue<Add, Begin, End>(sum, a, b, place);
     isa::wgmma_commit();
   }
@@ -105,6 +106,37 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
           Wgmma::template from_shared<type, add, A::is_transposed, !B::is_transposed>(&sum.x[i][0][0], left, right);
         }
       }
+    });
+  }
+
+  // The unit truncates its sums, so they go from the small terms up, and are added to the total outside.
+  template <bool Add, int Begin, int End, class Acc, class A, class B>
+  PK_DEVICE void by_terms(Acc& sum, const A& a, const B& b, Placement place) const {
+    const auto right = [&](int t) -> decltype(auto) {
+      if constexpr (B::is_transposed) return transposed(b.stored().terms[t][0]);
+      else return (b.terms[t][0]);
+    };
+    repeat<ceil_div(End - Begin, 32)>([&](auto part) {
+      constexpr int first = Begin + 32 * decltype(part)::value, end = min(first + 32, End);
+      OperandTile<bfloat16, Piece<bfloat16>, Acc::row_blocks, end / 16> left[3];
+      PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
+        PK_UNROLL for (int k = first; k < end; k += 16) {
+          Piece<float> piece;
+          if constexpr (in_registers<A>) piece = a.x[i][k / 16];
+          else piece = load<Side::left, !A::is_transposed, 16, false>(a.stored(), place.row + i * place.row_step, k);
+          PK_UNROLL for (int t = 0; t < 3; ++t) left[t].x[i][k / 16] = piece.plane[t];
+        }
+      Acc product;
+      const auto add = [&](int s, int t) { issue<true, first, end>(product, left[s], right(t), place); };
+      issue<false, first, end>(product, left[0], right(1), place);
+      if (float_terms > 2) add(0, 2), add(1, 1), add(2, 0);
+      add(1, 0), add(0, 0);
+      isa::wgmma_commit();
+      wait<0>(product);
+      PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
+        PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
+          PK_UNROLL for (int e = 0; e < Atom::elements; ++e)
+            sum.x[i][j][e] = Add || first > Begin ? sum.x[i][j][e] + product.x[i][j][e] : product.x[i][j][e];
     });
   }
 

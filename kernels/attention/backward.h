@@ -4,7 +4,8 @@
 //
 // Config: Element, tf32; QueryRing, GradientRing, KeyRing, ValueRing, StatisticsRing, MaskRing; Buffers for dS, of which
 // a second saves a barrier; Weight, the type in which P waits for dP; is_lean, if dP must wait until P has that type;
-// resident; and that of the headers beside this file.
+// splits, if floats of Q and dO go into pk::SplitTiles;
+// depth and value_depth, the columns of K and of V that hold anything; resident; and that of the headers beside this file.
 #pragma once
 #include "attention/backward_elements.h"
 
@@ -17,8 +18,7 @@ template <class C> struct Backward {
   using Elements = BackwardElements<C>;
   using Team = typename Elements::Team;
   using QueryTeam = QueryTeamOf<C::waves, Job::queries>;
-  // Sharing barriers frees registers. Tiles that a sequence's end cuts keep their own, as racecheck cannot follow those.
-  template <class Ring> using Following = pk::Ring<typename Ring::Tile, Ring::stages, !C::packed && !C::key_counts>;
+  template <class Ring> using Following = pk::Ring<typename Ring::Tile, Ring::stages, true>;  // to free registers
   template <class... More>
   using AllAnd = pk::Pipeline<Team, typename C::QueryRing, Following<typename C::GradientRing>,
                               Following<typename C::StatisticsRing>, typename C::KeyRing, typename C::ValueRing, More...>;
@@ -26,10 +26,15 @@ template <class C> struct Backward {
   static constexpr int threads = Pipeline::threads, resident = C::resident, pieces = C::slice / C::piece;
   static_assert(C::for_keys || pieces == 1, "a job that keeps its queries keeps all their sums");
 
-  struct Shared {
+  struct Rings {
     typename C::Buffers ds;
     Pipeline pipeline;
   };
+  struct WithSplitTiles : Rings {
+    pk::SplitTile<Job::queries, C::QueryRing::Tile::cols> q;
+    pk::SplitTile<Job::queries, C::GradientRing::Tile::cols> dout;
+  };
+  using Shared = pk::Select<C::splits, WithSplitTiles, Rings>;
   static constexpr int buffers = sizeof(Shared::ds) / sizeof(Shared::ds[0]);
 
   static PK_DEVICE void run(const Args& args, Shared& shared) {
@@ -53,13 +58,29 @@ template <class C> struct Backward {
         C::for_keys ? pk::acquire(q, dout, statistics) : pk::acquire(k, v);
         if (C::is_crowded) team.forget_addresses(), query_team.forget_addresses();
         Elements elements{team, args, job, job.step(args, n)};
+        if constexpr (C::splits) {
+          team.sync();
+          team.split(shared.q, q.tile()), team.split(shared.dout, dout.tile());
+          team.sync();
+        }
+        const auto queries = [&]() -> decltype(auto) {
+          if constexpr (C::splits) return (shared.q);
+          else return q.tile();
+        };
+        const auto gradients = [&]() -> decltype(auto) {
+          if constexpr (C::splits) return (shared.dout);
+          else return dout.tile();
+        };
         typename Elements::Scores p, ds;
-        team.multiply(p, k.tile(), pk::transposed(q.tile()));
-        if (!C::is_lean) team.multiply(ds, v.tile(), pk::transposed(dout.tile()));
+        const auto start_dp = [&] {
+          team.template multiply_part<0, C::value_depth>(ds, v.tile(), pk::transposed(gradients()));
+        };
+        team.template multiply_part<0, C::depth>(p, k.tile(), pk::transposed(queries()));
+        if (!C::is_lean) start_dp();
         team.template wait<!C::is_lean>(p);
         elements.weigh(p, statistics.tile(), mask...);
         const auto weights = team.template rounded<typename C::Weight>(p);
-        if (C::is_lean) team.multiply(ds, v.tile(), pk::transposed(dout.tile()));
+        if (C::is_lean) start_dp();
         team.wait(ds);
         elements.differentiate(ds, weights, statistics.tile());
 
@@ -74,18 +95,18 @@ template <class C> struct Backward {
           team.sync();
         };
         const auto add_dv = [&] {
-          const auto& gradients = pk::slice<C::value_slice>(dout.tile(), job.slice);
+          const auto& own = pk::slice<C::value_slice>(gradients(), job.slice);
           if constexpr (is_shared) {
-            share(), team.mma(dv, shared.ds[1], gradients);
+            share(), team.mma(dv, shared.ds[1], own);
           } else {
             team.to_operand(p_factor, elements.surviving(p));
-            team.mma(dv, p_factor, gradients);
+            team.mma(dv, p_factor, own);
             team.to_operand(ds_factor, ds);
           }
         };
         const auto add_dk = [&] {
-          if constexpr (is_shared) team.mma(dk, ds_buffer, pk::slice<C::slice>(q.tile(), job.slice));
-          else team.mma(dk, ds_factor, pk::slice<C::slice>(q.tile(), job.slice));
+          if constexpr (is_shared) team.mma(dk, ds_buffer, pk::slice<C::slice>(queries(), job.slice));
+          else team.mma(dk, ds_factor, pk::slice<C::slice>(queries(), job.slice));
         };
         const auto start_dq = [&](int piece = 0) {  // it sums over keys, which the waves share
           if (piece == 0 && !(is_shared && C::for_keys)) share();

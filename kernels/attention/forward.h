@@ -2,18 +2,20 @@
 //   S = Q K^T,   P = exp(S - row_max),   O = scores_scale O + P V,
 // where scores_scale makes up for the rise of row_max. Then O is divided by P's row sums.
 //
-// Config: Element, tf32; QueryRing, KeyRing, ValueRing, MaskRing; KeyBuffer and ValueBuffer, for an 8-bit cache;
-// resident; and that of the headers beside this file.
+// Config: Element, tf32; QueryRing, KeyRing, ValueRing, MaskRing; KeyBuffer and ValueBuffer, for an 8-bit cache or as
+// pk::SplitTiles, and shares_buffer, if no product of one runs on while the other is filled;
+// depth, the columns of Q and K that hold anything; resident; and that of the headers beside this file.
 #pragma once
 #include "attention/forward_elements.h"
 #include "attention/key_readers.h"
+#include "attention/sides.h"
 
 namespace attention {
 
 template <class C> struct Forward {
   using Element = typename C::Element;
   using Team = pk::Team<C::waves>;
-  using Block = pk::Select<C::latent, SideBySide<C::waves, C::slices>, Team>;
+  using Block = pk::Select<C::latent, SideBySide<C>, Team>;
   using Args = ForwardArgs<C>;
   using Job = ForwardJob<C>;
   using KeyBuffer = typename C::KeyBuffer;
@@ -23,12 +25,14 @@ template <class C> struct Forward {
   using Pipeline = pk::Select<C::latent, KeysAnd<typename C::QueryRing>,
                               pk::Select<C::stages_mask, AllAnd<typename C::MaskRing>, AllAnd<>>>;
   static constexpr int threads = Pipeline::threads, resident = C::resident;
-  static constexpr bool widens = sizeof(typename Args::KeyTile::Element) == 1;
+  static constexpr bool widens = sizeof(typename Args::KeyTile::Element) == 1, splits = pk::is_split<KeyBuffer>;
 
   struct Rings { Pipeline pipeline; };
-  struct WithKeyBuffer : Rings { KeyBuffer keys; };
-  struct WithBuffers : WithKeyBuffer { ValueBuffer values; };
-  using Shared = pk::Select<!widens, Rings, pk::Select<C::latent, WithKeyBuffer, WithBuffers>>;
+  struct WithOneBuffer : Rings { union { KeyBuffer keys; ValueBuffer values; }; };
+  struct WithBuffers : Rings { KeyBuffer keys; ValueBuffer values; };
+  using Shared = pk::Select<!widens && !splits, Rings, pk::Select<C::shares_buffer, WithOneBuffer, WithBuffers>>;
+  using Sums = pk::SumsOf<Team, Element, Job::queries, Job::value_size>;
+  using PerRow = pk::PerRowOf<Team, Job::queries>;
 
   template <class K, class V, class Q, class... Mask>
   static PK_DEVICE void attend(const Args& args, const Job& job, Block& block, Team& team, K k, V v, Q q, Mask... mask) {
@@ -37,14 +41,17 @@ template <class C> struct Forward {
     auto softmax = elements.new_softmax();
     pk::TileOf<Team, float, Job::queries, Job::keys> s;
     pk::OperandOf<Team, Element, Job::queries, Job::keys> p;
-    pk::SumsOf<Team, Element, Job::queries, Job::value_size> o = {};
-    pk::PerRowOf<Team, Job::queries> normalizer;
+    Sums o = {};
+    PerRow normalizer;
 
-    const auto scores = pk::stage(s, k, [&] { team.multiply(s, q.tile(), pk::transposed(k.tile())); }).holding(q);
+    const auto scores = pk::stage(s, k, [&] {
+      team.template multiply_part<0, C::depth>(s, q.tile(), pk::transposed(k.tile()));
+    }).holding(q);
     const auto weights = [&](int step) {
       elements.apply_options(s, step, mask...);
       softmax.update(team, s);
       if (C::dropout) elements.drop_out(s, step);
+      if constexpr (C::relays) block.relay(softmax.scores_scale, s);
     };
     const auto values = pk::stage(o, v, [&] { team.mma(o, p, v.tile()); }).after([&](bool is_first) {
       if (!is_first) softmax.rescale(team, o);
@@ -52,12 +59,8 @@ template <class C> struct Forward {
     });
     pk::software_pipeline(block, job.tiles.count, scores, weights, values,
                           [&] { normalizer = elements.finish(softmax); });
-
-    const auto write = [&] {
-      team.write(job.output(args), o, [&](float x, pk::Position at) { return x * normalizer[at]; });
-    };
-    if constexpr (C::latent) block.one_side_at_a_time(write);
-    else write();
+    if constexpr (C::relays) block.relay(normalizer);
+    write(args, job, block, team, o, normalizer);
   }
 
   static PK_DEVICE void run(const Args& args, Shared& shared) {
@@ -76,10 +79,39 @@ template <class C> struct Forward {
   }
 
  private:
+  static PK_DEVICE void write(const Args& args, const Job& job, Block& block, Team& team, const Sums& o,
+                              const PerRow& normalizer) {
+    const auto own = [&] {
+      team.write(job.output(args), o, [&](float x, pk::Position at) { return x * normalizer[at]; });
+    };
+    if constexpr (C::latent) block.one_side_at_a_time(own);
+    else own();
+  }
+
+  // In place of attend(), for a team that has its weights from the first.
+  template <class K, class V, class Q>
+  static PK_DEVICE void follow(const Args& args, const Job& job, Block& block, Team& team, K k, V v, Q q) {
+    Sums o = {};
+    if (job.tiles.count > 0) q.acquire(), q.release();
+    PK_ROLLED for (int step = 0; step < job.tiles.count; ++step) {
+      k.acquire();
+      const PerRow scale = block.relayed_factors();
+      team.for_each(o, [&](float& x, pk::Position at) { x *= scale[at]; });
+      team.mma(o, block.relayed_weights(), v.tile());
+      team.wait(o);
+      v.release();
+    }
+    write(args, job, block, team, o, block.relayed_factors());
+  }
+
   template <class K, class Q>
-  static PK_DEVICE void with_keys(const Args& args, Shared&, Job job, Block& block, K k, Q q) {
+  static PK_DEVICE void with_keys(const Args& args, Shared&, Job job, Block& block, K keys, Q q) {
     job.slice = block.side;
-    attend(args, job, block, block.team, KeptKeys<K>{k}, ValuesInKeys<Job::value_size, K>{k, job.slice}, q);
+    const KeptKeys<K> k{keys};
+    const ValuesInKeys<Job::value_size, K> v{keys, job.slice};
+    if constexpr (C::relays)
+      if (block.side > 0) return follow(args, job, block, block.team, k, v, q);
+    attend(args, job, block, block.team, k, v, q);
   }
 
   template <class K, class V, class Q, class... Mask>
@@ -88,6 +120,9 @@ template <class C> struct Forward {
     if constexpr (widens) {
       Widener<C, Team, ValueBuffer, V> widener(args, job, args.v_scale, team, shared.values, v);
       attend(args, job, team, team, k, widener.reader(), q);
+    } else if constexpr (splits) {
+      attend(args, job, team, team, Splitter<Team, KeyBuffer, K>{team, shared.keys, k},
+             Splitter<Team, ValueBuffer, V>{team, shared.values, v}, q);
     } else {
       attend(args, job, team, team, k, v, q, mask...);
     }

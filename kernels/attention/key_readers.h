@@ -15,7 +15,6 @@ template <class C, class Block, class Buffer, class Reader> class Widener {
   using Bytes = pk::Vector<pk::int8, 16>;
   static constexpr int sharers = Block::threads / Buffer::rows;
   static constexpr int count = pk::ceil_div(Buffer::cols / Bytes::size, sharers);
-  static constexpr int scales_at_once = 4;
   static_assert(Block::threads % Buffer::rows == 0, "each row has as many threads");
 
  public:
@@ -30,7 +29,9 @@ template <class C, class Block, class Buffer, class Reader> class Widener {
 
   PK_DEVICE Widener(const ForwardArgs<C>& args, const ForwardJob<C>& job, const pk::Tensor<const float, 3>& scales,
                     const Block& block, Buffer& buffer, Reader ring)
-      : args_(args), job_(job), scales_(scales), block_(block), buffer_(buffer), ring_(ring) {}
+      : args_(args), job_(job), scales_(scales), block_(block), buffer_(buffer), ring_(ring) {
+    fetch_scale();
+  }
 
   PK_DEVICE Handle reader() { return {*this}; }
 
@@ -40,23 +41,19 @@ template <class C, class Block, class Buffer, class Reader> class Widener {
     return (n * sharers + pk::uint32(pk::thread_index()) / Buffer::rows % sharers) * Bytes::size;
   }
 
-  // Several steps' come at once, so that they share one wait. An unused key's is not read.
-  PK_DEVICE float next_scale() {
-    if (step_ % scales_at_once == 0)
-      PK_UNROLL for (int n = 0; n < scales_at_once; ++n) {
-        const int key = job_.first_key(job_.tile(args_, pk::min<int>(step_ + n, job_.tiles.count - 1))) + row();
-        const pk::Corner<4> at = job_.place_of_key(args_, pk::min(key, job_.key_end - 1));
-        ahead_[n] = scales_.data ? *scales_.at(at.index[0], at.index[1], at.index[2]) : 1.0f;
-      }
-    const float scale = ahead_[0];
-    PK_UNROLL for (int n = 1; n < scales_at_once; ++n) ahead_[n - 1] = ahead_[n];
-    return ++step_, scale;
+  // It is loaded a step ahead. An unused key's is not read.
+  PK_DEVICE void fetch_scale() {
+    if (!scales_.data || step_ >= job_.tiles.count) return;
+    const int key = job_.first_key(job_.tile(args_, step_++)) + row();
+    const pk::Corner<4> at = job_.place_of_key(args_, pk::min(key, job_.key_end - 1));
+    next_scale_ = *scales_.at(at.index[0], at.index[1], at.index[2]);
   }
 
   PK_DEVICE void widen_next() {
     // With 15 bits, which is more than T has, a scale leaves WeightRun::roughly() nothing to round.
     constexpr bool is_rough = sizeof(T) == 2 && !C::is_fp8;
-    const float scale = pk::bit_cast<float>(pk::bit_cast<pk::uint32>(next_scale()) & (is_rough ? ~0x1ffu : ~0u));
+    const float scale = pk::bit_cast<float>(pk::bit_cast<pk::uint32>(next_scale_) & (is_rough ? ~0x1ffu : ~0u));
+    fetch_scale();
     ring_.acquire();
     block_.sync();  // every wave is done with the buffer
     Bytes loaded[count];  // all first, since no load could move up past a store
@@ -64,14 +61,12 @@ template <class C, class Block, class Buffer, class Reader> class Widener {
       loaded[n] = pk::load_vector<Bytes::size>(ring_.tile().at(row(), pk::min(col(n), Buffer::cols - Bytes::size)));
     PK_UNROLL for (int n = 0; n < count; ++n) {
       if (col(n) >= Buffer::cols) continue;
-      const Bytes& bytes = loaded[n];
-      const pk::WeightRun run{bytes, scale, 0.0f};
-      const float fp8_scale = pk::float8::has_nan(bytes) ? pk::not_a_number() : 256.0f * scale;
+      const pk::WeightRun run{loaded[n], scale, 0.0f};
+      const pk::float8::Scaled<Bytes::size> fp8(loaded[n], scale);
       PK_UNROLL for (int part = 0; part < Bytes::size; part += pk::vector_size<T>) {
         const auto floats = pk::Vector<T, pk::vector_size<T>>::of([&](int e) {
           const int i = part + e;
-          return C::is_fp8 ? pk::float8::over_256(bytes.word[i / 4], i % 4) * fp8_scale
-                           : is_rough ? run.roughly<0>(i) : run[i];
+          return C::is_fp8 ? fp8[i] : is_rough ? run.roughly<0>(i) : run[i];
         });
         pk::store_vector(buffer_.at(row(), col(n) + part), floats);
       }
@@ -86,8 +81,26 @@ template <class C, class Block, class Buffer, class Reader> class Widener {
   const Block& block_;
   Buffer& buffer_;
   Reader ring_;
-  pk::uint32 step_ = 0;
-  float ahead_[scales_at_once] = {};
+  int step_ = 0;
+  float next_scale_ = 1.0f;
+};
+
+// The same for floats, which go into a pk::SplitTile.
+template <class Team, class Buffer, class Reader> struct Splitter {
+  using Ring = pk::Ring<Buffer, 1>;
+  const Team& team;
+  Buffer& buffer;
+  Reader ring;
+
+  // Keys and values take turns, so one's barrier shows that every wave is done with the other's buffer.
+  PK_DEVICE void acquire() const {
+    ring.acquire();
+    team.split(buffer, ring.tile());
+    ring.release();
+    team.sync();
+  }
+  PK_DEVICE const Buffer& tile() const { return buffer; }
+  PK_DEVICE void release() const {}
 };
 
 // In a latent cache the values are the keys' first columns. So one tile is acquired as keys and released as values.
@@ -108,30 +121,6 @@ template <int Width, class Reader> struct ValuesInKeys {
   PK_DEVICE void acquire() const {}
   PK_DEVICE decltype(auto) tile() const { return pk::slice<Width>(keys.tile(), slice); }
   PK_DEVICE void release() const { keys.release(); }
-};
-
-// A block of several teams, which take the same rows, and each a slice of the values. If they can, they share
-// one scratch.
-template <int Waves, int Sides> struct SideBySide : pk::Team<Waves * Sides> {
-  using Whole = pk::Team<Waves * Sides>;
-  using Side = pk::Team<Waves>;
-  using Scratch = typename pk::Select<Side::works_in_scratch, Whole, Side>::Scratch;
-  Side team;
-  const int side;
-
-  PK_DEVICE explicit SideBySide(Scratch& scratch)
-      : Whole(reinterpret_cast<typename Whole::Scratch&>(scratch)),
-        team(Side::works_in_scratch ? this->template subteam<Side>()
-                                    : Side(reinterpret_cast<typename Side::Scratch&>(scratch))),
-        side(pk::uniform(pk::thread_index() / pk::wave_size) / Waves) {}
-
-  // For writes.
-  template <class F> PK_DEVICE void one_side_at_a_time(F f) const {
-    PK_ROLLED for (int turn = 0; turn < Sides; ++turn) {
-      if (turn == side) f();
-      this->sync();
-    }
-  }
 };
 
 }  // namespace attention

@@ -29,7 +29,7 @@ template <class C> struct MergeBackward {
   static PK_DEVICE void run(const Args& args, Shared&) {
     pk::await_earlier_kernels();
     constexpr int lanes = 1 << C::log2_lanes;
-    const auto place = MergePlace::among(args.lse_gradient, C::log2_lanes);
+    const auto place = MergePlace::among(args.lse_gradient, C::log2_lanes, threads);
     const int parts = args.lses.size[3], cols = place.is_spare ? 0 : args.outs.size[4];
     const bool leads = place.lane == 0 && !place.is_spare;
     const auto lse = [&](int part) { return *place.in(args.lses, part); };

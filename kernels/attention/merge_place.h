@@ -7,8 +7,10 @@ struct MergePlace {
   int batch, head, token, lane;
   bool is_spare;  // it only fills the last block, and takes the last row again so that its wave stays whole
 
-  template <class T> static PK_DEVICE MergePlace among(const pk::Tensor<T, 3>& rows, int log2_lanes) {
-    const pk::int64 thread = pk::int64(pk::block_index()) * pk::block_size() + pk::thread_index();
+  // A block's threads past the first `places` have the same places as those.
+  template <class T>
+  static PK_DEVICE MergePlace among(const pk::Tensor<T, 3>& rows, int log2_lanes, pk::uint32 places) {
+    const pk::int64 thread = pk::int64(pk::block_index()) * places + pk::thread_index() % places;
     const pk::uint32 heads = rows.size[1], tokens = rows.size[2], last = rows.size[0] * heads * tokens - 1;
     const pk::uint32 wanted = thread >> log2_lanes, row = pk::min(wanted, last);
     return {int(row / heads / tokens), int(row % heads), int(row / heads % tokens),

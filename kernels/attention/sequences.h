@@ -108,17 +108,19 @@ template <class C> struct Sequences {
 };
 
 // Jobs go through the heads of all batch rows a section at a time, so that a section's operands stay in the cache.
-// Within a section they go by rank, and a kernel gives its longest jobs the lowest ranks.
+// Within a section they go by rank, and a kernel gives its longest jobs the lowest ranks. The last section
+// has all the heads from last_start on, as it must be large enough for its short jobs to even out the end.
 struct Schedule {
-  PK_FIELDS(int batch, heads, slots, section;)
+  PK_FIELDS(int batch, heads, slots, section, last_start;)
 
   struct Turn {
     int batch, head, rank;
   };
 
   PK_DEVICE Turn turn(pk::uint32 number) const {
-    const pk::uint32 first = number / pk::uint32(section * slots) * section, within = number - first * slots;
-    const pk::uint32 width = pk::min<pk::uint32>(section, batch * heads - first), head = first + within % width;
+    const pk::uint32 first = pk::min<pk::uint32>(number / pk::uint32(section * slots) * section, last_start);
+    const pk::uint32 within = number - first * slots, width = first == last_start ? batch * heads - first : section;
+    const pk::uint32 head = first + within % width;
     return {int(head / heads), int(head % heads), int(within / width)};
   }
 };

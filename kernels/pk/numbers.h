@@ -166,6 +166,13 @@ PK_DEVICE void prefetch([[maybe_unused]] const void* address) {
 
 namespace detail {
 
+// Rounds each float to a bfloat16, and leaves in it what that missed.
+template <int N> PK_DEVICE Vector<bfloat16, N> take_term(float (&rest)[N]) {
+  const auto term = Vector<bfloat16, N>::of([&](int e) { return rest[e]; });
+  PK_UNROLL for (int e = 0; e < N; ++e) rest[e] -= term.as_float(e);
+  return term;
+}
+
 #if !defined(PK_LOADS_ZEROS)
 struct alignas(16) Zeros { uint32 address[4] = {}; };
 #endif

@@ -96,6 +96,9 @@ template <class ViewType, int Rows, int Cols> struct UnstagedTile {
   PK_DEVICE const UnstagedTile& stored() const { return *this; }
 };
 
+template <class Tile> constexpr bool is_unstaged = false;
+template <class ViewType, int Rows, int Cols> constexpr bool is_unstaged<UnstagedTile<ViewType, Rows, Cols>> = true;
+
 template <class Tile> struct Transposed {
   using Element = typename Tile::Element;
   static constexpr int rows = Tile::cols, cols = Tile::rows, run = 1;
@@ -103,7 +106,9 @@ template <class Tile> struct Transposed {
 
   const Tile& tile;
 
-  PK_DEVICE const Element* at(int row, int col) const { return tile.at(col, row); }
+  PK_DEVICE const Element* at(int block_row, int block_col, int row, int col) const {
+    return tile.at(block_col, block_row, col, row);
+  }
   PK_DEVICE const Tile& stored() const { return tile; }
 };
 
@@ -122,7 +127,7 @@ template <class Tile, class F> PK_DEVICE void read_block(const Atom& atom, const
     }
   } else {
     PK_UNROLL for (int e = 0; e < Atom::elements; ++e) {
-      const auto* element = tile.at(row + atom.row(e), col + atom.col(e));
+      const auto* element = tile.at(row, col, atom.row(e), atom.col(e));
       note_access(element, sizeof(*element), false);
       f(e, *element);
     }
@@ -162,6 +167,23 @@ template <class T, int Rows, int Cols>
 using TurnedTile =
     Select<(Atom::most_weave<T> > 1), detail::Turned<BlockwiseTile<T, Cols, Rows>>, BlockwiseTile<T, Rows, Cols>>;
 
+// A right factor of floats, as the three bfloat16 terms in which a matrix unit takes each. Team::split() fills it, so
+// that not every wave has to work them out. It may be one of several slices.
+template <int Rows, int Cols, int Slices = 1> struct SplitTile {
+  using Element = float;
+  using Term = SharedTile<bfloat16, Rows, Cols>;
+  static constexpr int rows = Rows, cols = Cols, run = 1;
+  static constexpr bool is_transposed = false;
+
+  Term terms[3][Slices];
+
+  PK_DEVICE const SplitTile& stored() const { return *this; }
+};
+
+template <class Tile> constexpr bool is_split = false;
+template <int Rows, int Cols, int Slices> constexpr bool is_split<SplitTile<Rows, Cols, Slices>> = true;
+template <class Tile> constexpr bool is_split<detail::Transposed<Tile>> = is_split<Tile>;
+
 // Tiles in consecutive groups, which start on different banks, so that a wave can read the same place in two of them.
 template <class Tile, int Count, int Groups, int Gap = Atom::tile_gap> struct StaggeredTiles {
   alignas(Tile) uint8 data[Count * sizeof(Tile) + Groups * Gap];
@@ -199,6 +221,10 @@ template <int Width, class ViewType, int Rows, int Cols>
 PK_DEVICE detail::UnstagedTile<ViewType, Rows, Width> slice(const detail::UnstagedTile<ViewType, Rows, Cols>& tile,
                                                             int n) {
   return {tile.view, tile.first_col + n * Width};
+}
+
+template <int Width, int Rows, int Cols> PK_DEVICE const auto& slice(const SplitTile<Rows, Cols>& tile, int n) {
+  return reinterpret_cast<const SplitTile<Rows, Width, Cols / Width>&>(slice<Width>(tile.terms[0][0], n));
 }
 
 // The same bytes read the other way round, as an operand of a product.

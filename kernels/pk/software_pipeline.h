@@ -102,11 +102,14 @@ PK_DEVICE void software_pipeline(TeamType& team, int steps, First first, Arithme
     constexpr bool owes_second = decltype(is_owed)::value;
     if constexpr (has_first) {
       if (TeamType::asynchronous) acquire_first(first);
-      team.in_turn([&] {
+      const auto start_both = [&] {
         if (!TeamType::asynchronous) acquire_first(first);
         first.start();
         if (owes_second) start_second();
-      });
+      };
+      // A turn that lasted until a product's end would keep the other waves idle.
+      if constexpr (TeamType::asynchronous && !detail::overlaps<TeamType, SecondRings>) start_both();
+      else team.in_turn(start_both);
       detail::wait_for<owes_second * Second::products>(team, first.result);
       first.rings.release();
     } else if (owes_second) {

@@ -221,6 +221,21 @@ template <int WaveRows, int WaveCols = 1> class Team {
       }
   }
 
+  // From a shared tile of floats. Products may read it after the next sync().
+  template <int Rows, int Cols, class Floats> PK_DEVICE void split(SplitTile<Rows, Cols>& to, const Floats& from) const {
+    constexpr int width = vector_size<bfloat16>, count = Rows * Cols / width;
+    const uint32 thread = opaque(wave_ * wave_size + lane_) % threads;
+    PK_UNROLL for (int first = 0; first < count; first += threads) {
+      const int row = (first + thread) % Rows, col = (first + thread) / Rows * width;
+      if (count % threads != 0 && col >= Cols) continue;
+      const Vector<float, 4> given[] = {load_vector<4>(from.at(row, col)), load_vector<4>(from.at(row, col + 4))};
+      float rest[width];
+      PK_UNROLL for (int e = 0; e < width; ++e) rest[e] = given[e / 4][e % 4];
+      PK_UNROLL for (int t = 0; t < 3; ++t)
+        if (t < engine_.float_terms) store_vector(to.terms[t][0].at(row, col), detail::take_term(rest));
+    }
+  }
+
   // Writes f(element, Position) to global memory.
   template <class ViewType, class Acc, class F> PK_DEVICE void write(const ViewType& to, const Acc& tile, F f) const {
     // One test for the whole tile keeps the usual case's code together, and so quick to fetch.

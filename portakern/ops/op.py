@@ -28,7 +28,7 @@ def make(is_traced, has_modes, indirectly, with_graph, scope, plans, new_plan, c
         if is_traced() or has_modes() or {is_unusual}:
             return indirectly({arguments})
         if ({learns}) and torch.is_grad_enabled():
-            return with_graph({arguments})
+            return (indirectly if {is_meta} else with_graph)({arguments})
         {run}
 
     def run({arguments}):
@@ -42,11 +42,13 @@ _RUN = """try:
             check({arguments})
             raise
         if plan is None:
+            if {is_meta}:  # asked only here, since no plan's key has that device
+                return indirectly({arguments})
             plan = new_plan(key, {arguments})
         if check_values and checks.reads_indices():
             check_values({arguments})
         return plan({tensors})"""
-_IS_UNUSUAL = "{0} is not None and (type({0}) not in _PLAIN or {0}.is_meta or {0}.is_neg())"
+_IS_UNUSUAL = "{0} is not None and (type({0}) not in _PLAIN or {0}.is_neg())"
 _LAYOUT = "None if {0} is None else ({0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.data_ptr() % {1})"
 
 _START_TOGETHER = "{0} is not None and {1} is not None and {0}.data_ptr() == {1}.data_ptr()"
@@ -182,6 +184,7 @@ def _source(
         key.append(f"ranged({', '.join(tensors)}) or ({', '.join(map(part, ranged))})")
     key += [_START_TOGETHER.format(names[a], names[b]) for a, b in aliases]
     parts = {"arguments": ", ".join(names.values()), "tensors": ", ".join(tensors)}
+    parts["is_meta"] = " or ".join(f"{x} is not None and {x}.is_meta" for x in tensors)
     return _SOURCE.format(
         **parts,
         is_unusual=" or ".join(map(_IS_UNUSUAL.format, tensors)),

@@ -38,6 +38,10 @@ def tile(dtype: torch.dtype, rows: int, cols: int, kind: str = "SharedTile") -> 
     return SharedType(f"pk::{kind}<{C_TYPES[dtype]}, {rows}, {cols}>", rows * cols * dtype.itemsize)
 
 
+def split_tile(rows: int, cols: int) -> SharedType:
+    return SharedType(f"pk::SplitTile<{rows}, {cols}>", 3 * tile(torch.bfloat16, rows, cols).bytes)
+
+
 def float_rows(rows: int, cols: int) -> SharedType:
     return SharedType(f"pk::SharedRows<float, {rows}, {cols}>", round_up(4 * rows * cols, 128))
 

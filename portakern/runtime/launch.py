@@ -128,7 +128,7 @@ def written(device: Device, parameters: Sequence[str], body: Sequence[str], valu
 
     They run with that device as the current one, which its allocators and launchers take for granted.
     """
-    if isinstance(device, Gpu):
+    if isinstance(device, Gpu) and torch.cuda.device_count() > 1:
         values = {**values, "_current_device": torch_internals.device_getter(), "_selected": device.selected}
         inner = [f"  {statement}" for statement in body]
         body = [f"if _current_device() == {device.index}:", *inner, "else:", "  with _selected():"]

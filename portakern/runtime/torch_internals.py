@@ -14,19 +14,19 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import _C
 from torch.autograd import forward_ad
 
 
 def has_modes(or_autocast: bool = True) -> bool:
     """Whether a mode, a transform or a tracer must see each op, which then has to go through the dispatcher."""
-    internal = torch._C
     return (
-        internal._len_torch_dispatch_stack() > 0
-        or internal._is_torch_function_mode_enabled()
-        or internal._are_functorch_transforms_active()
-        or internal._is_tracing()
+        _C._len_torch_dispatch_stack() > 0
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or _C._is_tracing()
         or forward_ad._current_level >= 0
-        or (or_autocast and internal._is_any_autocast_enabled())
+        or (or_autocast and _C._is_any_autocast_enabled())
     )
 
 

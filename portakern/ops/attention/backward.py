@@ -174,12 +174,12 @@ def _main_pass(
     jobs_per_head = slots * (tiles.head_size // tiles.slice)
     passed_bytes = group * problem.usual_queries * tiles.head_size * (2 * problem.dtype.itemsize + 4)
     # Additions to dQ that miss the cache cost more than uneven ends do.
-    section = problem.section(plan.site, passed_bytes, heads, jobs_per_head, least_rounds=1)
+    sections = problem.sections(plan.site, passed_bytes, heads, jobs_per_head, last_rounds=1)
     plan.launch(
         kernels.main(for_keys, for_queries), **tensors, mask_lists=lists, **problem.sequence_arguments(),
         mask_gradient=None if d_mask is None else problem.expanded(d_mask),
         **problem.scoring_arguments(bool(tiles.mask_stages)),
-        batch=problem.batch, heads=heads, slots=slots, section=section, jobs=problem.batch * heads * jobs_per_head,
+        batch=problem.batch, heads=heads, slots=slots, **sections, jobs=problem.batch * heads * jobs_per_head,
     )  # fmt: skip
 
 

@@ -24,7 +24,7 @@ from portakern.runtime.targets import KIB, Target
 
 Results = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
-_MOST_SPLITS = 64
+_MOST_SPLITS = 256
 _SHORT_QUERIES = 128  # beyond this, the partial results of split keys would outweigh the inputs
 _DRAFT_QUERIES = 12  # about the most that a step of speculative decoding checks
 _STEP_BYTES = 32 * KIB  # of keys and values
@@ -80,7 +80,7 @@ class Choice:
         at_once = multiprocessors * max(tiles.resident, 1 if target.persistent_blocks else 2)
         steps = ceil_div(problem.usual_visible_keys, tiles.keys)
         may_split = is_short and (tiles.resident == 1 or problem.is_quantized)
-        self.splits = _splits(busy, at_once, steps, _MOST_SPLITS * min(tiles.resident, 4)) if may_split else 1
+        self.splits = _splits(busy, at_once, steps, _MOST_SPLITS) if may_split else 1
 
     def kernel(self) -> Kernel:
         problem, pages = self.problem, self.problem.extras.block_table
@@ -137,7 +137,7 @@ def attend(
     written = final = [by_head(out), lse.view(rows), None if residual is None else residual.view(rows)]
     if splits > 1:
         written = [plan.empty((splits * rows[0], *rows[1:], *last), torch.float32) for last in (out_shape[-1:], (), ())]
-    section = problem.section(site, kv_bytes, choice.heads, jobs_per_head, problem.group // choice.heads_in_tile)
+    sections = problem.sections(site, kv_bytes, choice.heads, jobs_per_head, problem.group // choice.heads_in_tile)
     k_scale, v_scale = (x if x is None else by_head(x.expand(k.shape[:-1])[..., None])[..., 0] for x in scales)
     q, k = (as_bytes(as_source(plan, by_head(x))) for x in (q, k))
     v = k if tiles.sides else as_bytes(as_source(plan, by_head(v)))
@@ -148,7 +148,7 @@ def attend(
         pages=extras.block_table, k_scale=k_scale, v_scale=v_scale, **problem.sequence_arguments(),
         **problem.scoring_arguments(bool(tiles.mask_stages)),
         mask_lists=visible_tiles(plan, problem, tiles.queries, tiles.keys) if choice.lists_mask else None,
-        batch=problem.batch, heads=choice.heads, slots=choice.slots, section=section, splits=splits, jobs=jobs,
+        batch=problem.batch, heads=choice.heads, slots=choice.slots, **sections, splits=splits, jobs=jobs,
         varying=(_VARYING, _lengths) if varies else None,
     )  # fmt: skip
     if splits > 1:

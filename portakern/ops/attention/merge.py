@@ -15,7 +15,8 @@ from portakern.ops.sizes import ceil_div, power_of_two_from
 from portakern.runtime import arguments, arrays
 
 _THREADS = 128
-_MANY_ROWS = 4096
+_SPLITS_AT_ONCE = 16
+_MANY_ROWS, _MANY_ELEMENTS = 4096, 2**15
 
 
 def merge_attention(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Any, Any]:
@@ -44,11 +45,15 @@ def lse_shape_of(out: torch.Tensor) -> tuple[int, ...]:
 
 
 def merge_splits(plan: Plan, parts: Sequence[Any], whole: Sequence[Any]) -> None:
-    """Split keys give few rows and many parts. With one element to a thread, even one token keeps loads in flight."""
-    _merge(plan, parts, whole, at_once=16, width=1)
+    """Few rows come in many parts. With one element to a thread, even one token then keeps loads in flight."""
+    count = len(parts[0])
+    if count <= _SPLITS_AT_ONCE and whole[0].numel() >= _MANY_ELEMENTS:
+        return _merge(plan, parts, whole, 2 if count == 2 else 8, _width(parts[0], whole[0]))
+    rounds = ceil_div(count, _SPLITS_AT_ONCE)
+    _merge(plan, parts, whole, _SPLITS_AT_ONCE, width=1, groups=1 if rounds == 1 else 4 if rounds <= 4 else 16)
 
 
-def _merge(plan: Plan, parts: Sequence[Any], whole: Sequence[Any], at_once: int, width: int) -> None:
+def _merge(plan: Plan, parts: Sequence[Any], whole: Sequence[Any], at_once: int, width: int, groups: int = 1) -> None:
     """Each is an output [B, H, T, D], an lse [B, H, T] and its residual or None. `parts` has a dimension before."""
     rows, runs = whole[1].numel(), whole[0].shape[-1] // width
     # A few rows are spread over as many threads as they can use; many rows give each thread two runs.
@@ -56,11 +61,11 @@ def _merge(plan: Plan, parts: Sequence[Any], whole: Sequence[Any], at_once: int,
     outs, lses, residuals = (None if values is None else values.movedim(0, 3) for values in parts)
     kernel = templates.kernel(
         "attention/merge", input=parts[0].dtype, output=whole[0].dtype, residuals=residuals is not None,
-        at_once=at_once, width=width,
+        at_once=at_once, width=width, groups=groups,
     )  # fmt: skip
     plan.launch(
         kernel, outs=outs, lses=lses, residuals=residuals, out=whole[0], lse=whole[1], residual=whole[2],
-        log2_lanes=lanes.bit_length() - 1, grid=ceil_div(rows * lanes, _THREADS),
+        log2_lanes=lanes.bit_length() - 1, grid=ceil_div(rows * lanes, _THREADS if groups == 1 else at_once),
     )  # fmt: skip
 
 

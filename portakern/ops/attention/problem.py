@@ -10,7 +10,7 @@ import torch
 
 from portakern.ops.attention import validation
 from portakern.ops.attention.options import UNBOUNDED, Extras, Options
-from portakern.ops.sizes import ceil_div, range_top, round_up
+from portakern.ops.sizes import ceil_div, range_top
 from portakern.runtime import settings
 from portakern.runtime.arguments import is_source
 from portakern.runtime.dispatch import Site
@@ -118,17 +118,16 @@ class Problem:
         """A bound on the tiles in a batch row: see kernels/lib/packed_batch.h."""
         return rows // tile_rows + self.sequences + 2 if self.packed else ceil_div(rows, tile_rows)
 
-    def section(
-        self, site: Site, head_bytes: int, heads: int, jobs_per_head: int, grain: int = 1, least_rounds: int = 2
-    ) -> int:
-        """How many heads' jobs run together: few enough for the cache, but enough to even out their lengths."""
+    def sections(
+        self, site: Site, head_bytes: int, heads: int, jobs_per_head: int, grain: int = 1, last_rounds: int = 2
+    ) -> dict[str, int]:
+        """Which heads' jobs run together: few enough for the cache, but at the end enough to even out their lengths."""
         grain *= site.target.chiplets  # a head's jobs then all fall to one of them
-        cached = site.device.cache_bytes // 6 // max(head_bytes, 1) * grain
-        least_jobs = least_rounds * site.device.multiprocessors if self.is_uneven else 1
-        balanced = round_up(ceil_div(least_jobs, max(jobs_per_head, 1)), grain)
         total = max(self.batch * heads, 1)
-        sections = max(total // max(cached, balanced), 1)
-        return min(round_up(ceil_div(total, sections), grain), total)
+        section = min(max(site.device.cache_bytes // 6 // max(head_bytes, 1), 1) * grain, total)
+        last_jobs = last_rounds * site.device.multiprocessors if self.is_uneven else 1
+        before_last = max(total - ceil_div(last_jobs, max(jobs_per_head, 1)), 0)
+        return {"section": section, "last_start": before_last // section * section}
 
     def sequence_config(self) -> dict[str, Hashable]:
         extras = self.extras

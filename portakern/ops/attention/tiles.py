@@ -16,7 +16,9 @@ from portakern.ops.shared_memory import (
     SharedType,
     first_that_fits,
     float_rows,
+    floats,
     leaves_room,
+    split_tile,
     that_fit,
     tile,
     total_bytes,
@@ -34,8 +36,9 @@ _WAVE_ROWS = 16  # the fewest that a wave multiplies
 _SHORT_SECOND_ROUND = 1.75  # jobs for each multiprocessor
 _FITS = "It is the largest tile whose sums fit in the registers"
 _ALONE = "A block has its multiprocessor to itself, so it needs many waves"
+_SPLITS = "Floats are split into terms once for all waves, which then multiply them from shared memory"
 _SHORT_ROWS = 256
-_MOST_LONE_WAVES = 12  # on a multiprocessor, by their registers
+_LONE_WAVES = 8  # on a multiprocessor, by their registers
 _DECODE_STAGES = 3  # of usual heads; enough bytes on their way to hide the memory's latency
 
 
@@ -51,24 +54,33 @@ class ForwardTiles:
     resident: int = 1
     mask_stages: int | None = None  # by default, a mask is read where it lies
     sides: int | None = None  # for a latent cache: the teams of `waves` in a block, each with a slice of the values
+    splits: bool | None = None  # whether floats of K and V are split into terms once for all waves
 
     def config(self, problem: Problem, target: Target) -> dict[str, Any]:
         stored = torch.int8 if problem.is_quantized else problem.dtype
+        buffer = split_tile if self.splits else functools.partial(tile, problem.dtype)
         parts = {
             "query_ring": tile(problem.dtype, self.queries, self.head_size).ring(self.query_stages),
             "key_ring": tile(stored, self.keys, self.head_size).ring(self.stages),
             "value_ring": tile(stored, self.keys, self.value_size).ring(self.stages),
             "mask_ring": _mask_ring(problem, self.queries, self.keys, self.mask_stages),
-            "key_buffer": tile(problem.dtype, self.keys, self.head_size),
-            "value_buffer": tile(problem.dtype, self.keys, self.value_size),
+            "key_buffer": buffer(self.keys, self.head_size),
+            "value_buffer": buffer(self.keys, self.value_size),
         }
-        unused = ("value",) * bool(self.sides) + ("key_buffer", "value_buffer") * (not problem.is_quantized)
+        shares_buffer = bool(self.sides) or not (target.asynchronous_products or self.splits)
+        relays = (self.sides or 1) > 1 and target.asynchronous_products and problem.dtype.itemsize == 2
+        narrower = "key_buffer" if self.head_size < self.value_size else "value_buffer"
+        has_buffers = problem.is_quantized or self.splits
+        unused = (narrower,) * shares_buffer if has_buffers else ("key_buffer", "value_buffer")
+        unused += ("value_ring",) * bool(self.sides)
         scratches = self.waves * (self.sides or 1) if target.works_in_scratch else self.waves
-        size = total_bytes((part for name, part in parts.items() if not name.startswith(unused)), scratches, target)
+        used = [part for name, part in parts.items() if name not in unused]
+        size = total_bytes(used + [floats(self.queries)] * relays, scratches, target)
         is_lazy = problem.dtype.itemsize == 2 and not target.products_hide_arithmetic
         return {
             **parts, "waves": self.waves, "resident": self.resident, "shared_bytes": size, "rescales_lazily": is_lazy,
-            "stages_mask": bool(self.mask_stages), "latent": bool(self.sides),
+            "stages_mask": bool(self.mask_stages), "latent": bool(self.sides), "relays": relays,
+            "shares_buffer": shares_buffer, "depth": _depth(problem.head_size, self.head_size, target),
         }  # fmt: skip
 
 
@@ -88,6 +100,7 @@ class BackwardTiles:
     piece: int | None = None  # of dQ; by default, the whole slice
     mask_stages: int | None = None
     wave_cols: int | None = None
+    splits: bool | None = None  # whether floats of Q and dO are split into terms once for all waves
 
     def keeping_queries(self) -> BackwardTiles:
         """For the pass in which the keys move instead, and so want the stages."""
@@ -107,7 +120,8 @@ class BackwardTiles:
             "mask_ring": _mask_ring(problem, self.queries, self.keys, self.mask_stages),
             "buffers": tile(problem.dtype, self.keys, self.queries, "TurnedTile").array(self.buffers),
         }
-        size = total_bytes(parts.values(), self.waves, target)
+        split = [split_tile(self.queries, cols) for cols in (self.head_size, value_size) if self.splits]
+        size = total_bytes([*parts.values(), *split], self.waves, target)
         has_registers = target.asynchronous_products and self.waves % 4 == 0 and self.queries <= 64
         has_registers = (has_registers and not self.piece) or self.value_stages == 0
         return {
@@ -115,7 +129,14 @@ class BackwardTiles:
             "weight": torch.float32 if has_registers else problem.dtype, "is_crowded": self.value_stages is None,
             "value_slice": value_slice, "piece": self.piece or self.slice, "is_lean": bool(self.piece),
             "stages_mask": bool(self.mask_stages), "wave_cols": self.wave_cols or 1,
+            "depth": _depth(problem.head_size, self.head_size, target),
+            "value_depth": _depth(problem.value_size, value_size, target), "splits": bool(self.splits),
         }  # fmt: skip
+
+
+def _depth(size: int, tile_cols: int, target: Target) -> int:
+    """How far a product goes along a head of that size. Some targets' loads take two steps of it at once."""
+    return min(round_up(max(size, 1), 16 if target.asynchronous_products else _HEAD_GRAIN), tile_cols)
 
 
 def _mask_ring(problem: Problem, queries: int, keys: int, stages: int | None) -> SharedType:
@@ -186,8 +207,10 @@ def _forward_tilings(
     if is_latent and problem.usual_queries <= FEW_ROWS:
         yield from _latent_tilings(target, problem, rows)
     if suits_lone_waves(problem, rows) and (target.matrix, target.copy) == ("mma", "cp_async"):
-        lone = tiles(queries=_WAVE_ROWS, keys=16, waves=1)
-        resident = min(target.shared_limit // lone.config(problem, target)["shared_bytes"], _MOST_LONE_WAVES)
+        lone = tiles(queries=_WAVE_ROWS, keys=32, waves=1, stages=2, query_stages=0)
+        if _LONE_WAVES * lone.config(problem, target)["shared_bytes"] > target.shared_limit:
+            lone = replace(lone, keys=16, stages=1)
+        resident = min(target.shared_limit // lone.config(problem, target)["shared_bytes"], _LONE_WAVES)
         yield replace(lone, resident=resident), "Turning keys into floats sets the pace, so no wave waits for another"
     if target.asynchronous_products and not is_float:
         keys = 128 if value <= _USUAL_HEAD and is_plain else 64
@@ -216,6 +239,11 @@ def _forward_tilings(
             if is_large and is_small and is_plain and not problem.rescores:
                 tall = tiles(queries=192, keys=keys, waves=12, stages=3, query_stages=2)
                 yield tall, "The softmax sets the pace, and a third group of waves hides more of it"
+            jobs = problem.sequences * problem.heads * ceil_div(rows, 192)
+            is_tight = round_up(rows, 192) <= 1.15 * round_up(rows, 128) and jobs >= 2 * multiprocessors
+            if max(head, value) == 96 and is_tight and is_plain and not problem.rescores:
+                tall = tiles(queries=192, keys=min(keys, 96), waves=12, stages=3, query_stages=2)
+                yield tall, "Such rows straddle the cache's lines, so each tile of keys should serve many queries"
             for stages in (3, 2):
                 deep = tiles(queries=128, keys=keys, waves=8, stages=stages, query_stages=2)
                 yield deep, "Two groups of waves take turns, and the next job's queries load early"
@@ -246,6 +274,9 @@ def _forward_tilings(
                 yield tiles(queries=128, keys=n, waves=4), "Two blocks of rows to a wave halve its reads of keys"
         if head + value <= 2 * _USUAL_HEAD:
             yield tiles(queries=64, keys=64, waves=4), _FITS
+    if _suits_splitting(target, problem) and rows > FEW_ROWS:
+        for keys, stages in ((64, 2), (64, 1), (48, 1)) if is_plain else ((32, 2),):
+            yield tiles(queries=128, keys=keys, waves=8, stages=stages, splits=True), _SPLITS
     if is_float and target.persistent_blocks and rows > FEW_ROWS and is_plain:
         for queries in (256, 128)[not is_small or rows < _LONG_ROWS :]:
             yield tiles(queries=queries, keys=32, waves=8, stages=2), _ALONE
@@ -254,6 +285,11 @@ def _forward_tilings(
     yield from ((tiles(queries=_WAVE_ROWS * waves, keys=16, waves=waves), _FITS) for waves in (4, 2, 1))
     if is_float and not target.persistent_blocks:
         yield tiles(queries=64, keys=16, waves=4, query_stages=0), "Queries are read where they lie, to leave room"
+
+
+def _suits_splitting(target: Target, problem: Problem) -> bool:
+    is_exact = problem.dtype == problem.cache_dtype == torch.float32 and not allows_tf32(problem.dtype)
+    return is_exact and target.asynchronous_products
 
 
 def suits_lone_waves(problem: Problem, rows: int) -> bool:
@@ -310,7 +346,7 @@ def _backward_tilings(target: Target, problem: Problem, repeatable: bool) -> Ite
         in_turns = functools.partial(tiles, keys=128, waves=8, query_stages=2, buffers=2)
         if head == _USUAL_HEAD + _SMALL_HEAD and problem.value_size <= _USUAL_HEAD and is_plain and not repeatable:
             yield in_turns(head, queries=64, piece=_SMALL_HEAD), "With dQ in pieces, the sums fit without slices"
-        if _USUAL_HEAD < head <= _WIDE_HEAD and is_plain:
+        if _USUAL_HEAD < head <= _WIDE_HEAD and problem.options.softcap == 0:
             across = BackwardTiles(_WIDE_HEAD, _WIDE_HEAD, 64, 64, waves=8, query_stages=2, buffers=2, wave_cols=2)
             yield across, "Two groups of waves share the keys, and each sums half of their columns"
         if head <= _USUAL_HEAD and is_light and not is_plain:
@@ -320,6 +356,9 @@ def _backward_tilings(target: Target, problem: Problem, repeatable: bool) -> Ite
             yield in_turns(queries=64 * _USUAL_HEAD // head), "Two groups of waves take turns"
         columns = width if is_plain else _SMALL_HEAD
         yield tiles(columns, queries=64, keys=64, waves=4, query_stages=2, buffers=2), _FITS
+    if _suits_splitting(target, problem) and head <= _USUAL_HEAD:
+        yield tiles(head, queries=32 * _SMALL_HEAD // head, keys=128, waves=8, query_stages=2, splits=True), _SPLITS
+        yield tiles(head, queries=16, keys=128, waves=8, splits=True), _SPLITS
     if is_float and target.persistent_blocks and is_plain:
         for queries, stages in ((64, 2), (32, 2), (32, 1))[head > _SMALL_HEAD or not allows_tf32(problem.dtype) :]:
             yield tiles(queries=queries, keys=128, waves=8, query_stages=stages, buffers=stages), _ALONE
