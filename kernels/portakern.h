@@ -47,6 +47,9 @@
 
 #include "pk/cluster.h"
 
+// A kernel that needs none of the rest compiles sooner without it.
+#if !defined(PK_WITHOUT_MATRICES)
+
 // What multiplies 16 x 16 blocks: defines pk::Atom and pk::wmma.
 #if defined(PK_MATRIX_ALIAS)
 #include "common/alias_atom.h"
@@ -83,4 +86,6 @@ using Multiplier = WaveMultiplier;
 #include "nvidia/producer_pipeline.h"
 #else
 #include "common/interleaved_pipeline.h"
+#endif
+
 #endif

@@ -17,10 +17,15 @@ template <class TeamType, class... Rings> class Pipeline {
     const auto job = describe(block_index());
     TeamType team(arena_.scratch());
     Feed feed(arena_, team, loads(job));
-    detail::call_with_readers(work, job, team, feed, CountTo<sizeof...(Rings)>{});
+    call_with_readers(work, job, team, feed, CountTo<sizeof...(Rings)>{});
   }
 
  private:
+  template <class Work, class Job, class Feed, int... I>
+  static PK_DEVICE void call_with_readers(Work& work, const Job& job, TeamType& team, Feed& feed, Indices<I...>) {
+    work(job, team, Reader<Feed, I>{feed}...);
+  }
+
   detail::Arena<TeamType, Rings...> arena_;
 };
 

@@ -97,7 +97,7 @@ template <class TeamType, class... Rings> class Pipeline {
     } else {
       constexpr int pool = 65536 / threads / 8 * 8 * threads - 4 * wave_size * producer_registers;
       if constexpr (moves_registers) detail::take_registers<pool / TeamType::threads / 8 * 8>();
-      consume<decltype(describe(0))>(work);
+      consume<decltype(describe(0))>(work, CountTo<rings>{});
     }
   }
 
@@ -135,7 +135,7 @@ template <class TeamType, class... Rings> class Pipeline {
     int word[count];
   };
 
-  template <class Job, class Work> PK_DEVICE void consume(Work& work) {
+  template <class Job, class Work, int... I> PK_DEVICE void consume(Work& work, Indices<I...>) {
     TeamType team(scratch_);
     Feed feed(*this);
     for (Round round;;) {
@@ -146,7 +146,7 @@ template <class TeamType, class... Rings> class Pipeline {
       PK_UNROLL for (int w = 0; w < job.count; ++w) job.word[w] = uniform(slot.job[w]);
       job_handover_.hand_back(round);
       await_earlier_kernels();
-      detail::call_with_readers(work, bit_cast<Job>(job), team, feed, CountTo<rings>{});
+      work(bit_cast<Job>(job), team, Reader<Feed, I>{feed}...);
     }
   }
 

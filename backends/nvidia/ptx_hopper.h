@@ -1,6 +1,8 @@
 // Hopper's own instructions, one thin wrapper each. host/hopper_model.h models the same functions.
 #pragma once
+#if !defined(PK_WITHOUT_MATRICES)
 #include "nvidia/ptx_wgmma.h"
+#endif
 
 namespace pk::isa {
 
@@ -10,9 +12,11 @@ template <int Pending> PK_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Stops the compiler from moving a register's uses across this point.
-PK_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-PK_DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
+// Stops the compiler from moving these registers' uses across this point.
+#define PK_PIN(c) asm volatile("" : c(x[0]), c(x[1]), c(x[2]), c(x[3]), c(x[4]), c(x[5]), c(x[6]), c(x[7])::"memory")
+PK_DEVICE void pin(float (&x)[8]) { PK_PIN("+f"); }
+PK_DEVICE void pin(int (&x)[8]) { PK_PIN("+r"); }
+#undef PK_PIN
 
 PK_DEVICE void stmatrix(void* row, const uint32 (&r)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), "r"(r[0]),

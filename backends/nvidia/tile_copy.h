@@ -43,9 +43,9 @@ PK_DEVICE void copy_tile(Tile& to, const WalkType& walk, int step, isa::Mbarrier
 
   if constexpr (!WalkType::gathers) {
     static_assert(run == Tile::rows, "only a gathered walk loads from a Source with short runs");
-    if (walk.end_row < source_rows && rows < Tile::rows) {
-      copy_by_hand(to, walk.view(step), 0, Tile::rows);
-    } else if (isa::is_elected()) {
+    if constexpr (WalkType::may_end_early)
+      if (walk.end_row < source_rows && rows < Tile::rows) return copy_by_hand(to, walk.view(step), 0, Tile::rows);
+    if (isa::is_elected()) {
       landed.expect(Tile::rows * row_bytes);
       copy_boxes(to, 0, *walk.source, from, landed);
     }

@@ -63,8 +63,7 @@ template <int Groups> class WarpgroupMultiplier : public WaveMultiplier {
 
   template <class Acc> static PK_DEVICE void pin(Acc& tile) {
     PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
-      PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j)
-        PK_UNROLL for (int e = 0; e < Atom::elements; ++e) isa::pin(tile.x[i][j][e]);
+      PK_UNROLL for (int j = 0; j < Acc::col_blocks; ++j) isa::pin(tile.x[i][j]);
   }
 
   // Names the operand whose corner is at (row, col) of the tile, where `row` is a multiple of 8.

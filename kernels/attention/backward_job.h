@@ -7,7 +7,7 @@
 // Config: for_keys, for_queries; group, the query heads to a key head; parts, the jobs that share a group, each
 // with a head of its own in the keys' gradients; slice and value_slice, the columns of dK and of dV in one job;
 // wave_cols, the columns of waves that share those; piece, those of dQ that are summed at once;
-// stages_mask, if the mask comes through a ring.
+// stages_mask, if the mask comes through a ring; whole_vectors, if the gradients' rows are made of those.
 #pragma once
 #include "attention/statistics.h"
 
@@ -113,10 +113,10 @@ template <class C> struct BackwardJob {
   }
 
   // Keys that are not in use get zeros.
-  template <class T> PK_DEVICE pk::View<T> rows_of(const pk::Tensor<T, 4>& gradient, int width) const {
+  template <class T> PK_DEVICE auto rows_of(const pk::Tensor<T, 4>& gradient, int width) const {
     pk::View<T> view = gradient.matrix(sequence.batch(), head).from(sequence.key_row(0), 0);
     view.rows = key_capacity;
-    return view.from(kept_tile * keys, slices > 1 ? slice * width : 0);
+    return pk::in_whole_vectors<C::whole_vectors>(view.from(kept_tile * keys, slices > 1 ? slice * width : 0));
   }
 
  private:
@@ -129,7 +129,10 @@ template <class C> struct BackwardJob {
   PK_DEVICE auto walk(const Args& args, const Source& source, int end_row, F corner_of) const {
     const auto all =
         source.tiles(steps(), [&args, job = *this, corner_of](int n) { return corner_of(job.step(args, n)); });
-    const auto cut = all.before_row(C::packed || C::key_counts ? end_row : all.end_row);
+    const auto cut = [&] {
+      if constexpr (C::packed || C::key_counts) return all.before_row(end_row);
+      else return all;
+    }();
     if constexpr (Kept) return cut.once(steps() > 0);
     else return cut;
   }

@@ -4,7 +4,8 @@
 //
 // Config: Element, tf32; QueryRing, KeyRing, ValueRing, MaskRing; KeyBuffer and ValueBuffer, for an 8-bit cache or as
 // pk::SplitTiles, and shares_buffer, if no product of one runs on while the other is filled;
-// depth, the columns of Q and K that hold anything; resident; and that of the headers beside this file.
+// depth, the columns of Q and K that hold anything; whole_vectors, if O's rows are made of those;
+// resident; and that of the headers beside this file.
 #pragma once
 #include "attention/forward_elements.h"
 #include "attention/key_readers.h"
@@ -72,8 +73,10 @@ template <class C> struct Forward {
       if constexpr (widens) {
         Widener<C, Block, KeyBuffer, decltype(keys)> widener(args, job, args.k_scale, block, shared.keys, keys);
         with_keys(args, shared, job, block, widener.reader(), others...);
-      } else {
+      } else if constexpr (C::latent || splits) {
         with_keys(args, shared, job, block, keys, others...);
+      } else {
+        attend(args, job, block, block, keys, others...);
       }
     });
   }
@@ -81,11 +84,10 @@ template <class C> struct Forward {
  private:
   static PK_DEVICE void write(const Args& args, const Job& job, Block& block, Team& team, const Sums& o,
                               const PerRow& normalizer) {
-    const auto own = [&] {
-      team.write(job.output(args), o, [&](float x, pk::Position at) { return x * normalizer[at]; });
-    };
-    if constexpr (C::latent) block.one_side_at_a_time(own);
-    else own();
+    const auto normalized = [&](float x, pk::Position at) { return x * normalizer[at]; };
+    const auto out = pk::in_whole_vectors<C::whole_vectors>(job.output(args));
+    if constexpr (C::latent) block.one_side_at_a_time([&] { team.write(out, o, normalized); });
+    else team.write(out, o, normalized);
   }
 
   // In place of attend(), for a team that has its weights from the first.
@@ -114,17 +116,14 @@ template <class C> struct Forward {
     attend(args, job, block, block.team, k, v, q);
   }
 
-  template <class K, class V, class Q, class... Mask>
-  static PK_DEVICE void with_keys(const Args& args, Shared& shared, const Job& job, Team& team, K k, V v, Q q,
-                                  Mask... mask) {
+  template <class K, class V, class Q>
+  static PK_DEVICE void with_keys(const Args& args, Shared& shared, const Job& job, Team& team, K k, V v, Q q) {
     if constexpr (widens) {
       Widener<C, Team, ValueBuffer, V> widener(args, job, args.v_scale, team, shared.values, v);
       attend(args, job, team, team, k, widener.reader(), q);
-    } else if constexpr (splits) {
+    } else {
       attend(args, job, team, team, Splitter<Team, KeyBuffer, K>{team, shared.keys, k},
              Splitter<Team, ValueBuffer, V>{team, shared.values, v}, q);
-    } else {
-      attend(args, job, team, team, k, v, q, mask...);
     }
   }
 };

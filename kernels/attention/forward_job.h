@@ -116,8 +116,8 @@ template <class C> struct ForwardJob {
 
   // Keys past the end are masked, so they may be anything. Values are not: zero times NaN is NaN.
   PK_DEVICE auto loads(const Args& args) const {
-    const auto k = key_tiles(args, args.k, 0, C::latent);
-    const auto v = key_tiles(args, args.v, slice * value_size, true);
+    const auto k = key_tiles<C::latent>(args, args.k, 0);
+    const auto v = key_tiles<true>(args, args.v, slice * value_size);
     if constexpr (C::latent) return pk::loads(k, query_tile(args.q));
     else if constexpr (C::stages_mask) return pk::loads(k, v, query_tile(args.q), mask_tiles(args));
     else return pk::loads(k, v, query_tile(args.q));
@@ -158,7 +158,7 @@ template <class C> struct ForwardJob {
     }
   }
 
-  template <class Source> PK_DEVICE auto key_tiles(const Args& args, const Source& source, int col, bool zeroes) const {
+  template <bool Zeroes, class Source> PK_DEVICE auto key_tiles(const Args& args, const Source& source, int col) const {
     const auto walk = source.tiles(tiles.count, [&args, job = *this, col](int step) {
       const int row = job.sequence.key_row(job.first_key(job.tile(args, step)));
       return pk::corner(job.sequence.batch(), job.first_head / C::group, row, col);
@@ -167,8 +167,10 @@ template <class C> struct ForwardJob {
       return walk.gathered(key_end, [&args, number = sequence.number, last = key_end - 1](pk::Corner<4> at) {
         return paged(args, number, at.index[1], pk::min(at.row(), last), at.col());
       });
+    } else if constexpr (Zeroes && (C::packed || C::key_counts)) {
+      return walk.before_row(sequence.key_row(sequence.keys));
     } else {
-      return zeroes && (C::packed || C::key_counts) ? walk.before_row(sequence.key_row(sequence.keys)) : walk;
+      return walk;
     }
   }
 };

@@ -62,11 +62,11 @@ template <class C, class Block, class Buffer, class Reader> class Widener {
     PK_UNROLL for (int n = 0; n < count; ++n) {
       if (col(n) >= Buffer::cols) continue;
       const pk::WeightRun run{loaded[n], scale, 0.0f};
-      const pk::float8::Scaled<Bytes::size> fp8(loaded[n], scale);
       PK_UNROLL for (int part = 0; part < Bytes::size; part += pk::vector_size<T>) {
         const auto floats = pk::Vector<T, pk::vector_size<T>>::of([&](int e) {
           const int i = part + e;
-          return C::is_fp8 ? fp8[i] : is_rough ? run.roughly<0>(i) : run[i];
+          if (C::is_fp8) return pk::float8::scaled(loaded[n].word[i / 4], i % 4, scale);
+          return is_rough ? run.roughly<0>(i) : run[i];
         });
         pk::store_vector(buffer_.at(row(), col(n) + part), floats);
       }

@@ -1,7 +1,8 @@
 // Writes a product's tile, with its scales and bias unless the output is int32. They are loaded before the product,
 // whose time hides their latency, and the columns' then go through shared memory to the lanes that need them.
 //
-// Config: Output, Bias, split and swapped, as in matmul.h; Columns, a scale and a bias for each column.
+// Config: Output, Bias, split and swapped, as in matmul.h; Columns, a scale and a bias for each column;
+// whole_vectors, if the output's rows are made of those.
 #pragma once
 #include "lib/product.h"
 
@@ -54,7 +55,7 @@ template <class C, class Team, int Rows, int Cols> class ScaleAndBias {
         if (at.col < to.rows && at.row < to.cols) *to.at(at.col, at.row) = pk::convert<Output>(result(x, at));
       });
     } else {
-      team.write(to, sums, result);
+      team.write(pk::in_whole_vectors<C::whole_vectors>(to), sums, result);
     }
   }
 

@@ -1,8 +1,9 @@
 // X = (I + A)^-1 for each strictly triangular chunk.
 //
-// Config: that of chunks.h; Input, Output; resident.
+// Config: that of chunks.h; Input, Output; whole_vectors, if x's rows are made of those; resident.
 #pragma once
 #include "inverse/chunks.h"
+#include "lib/short_run.h"
 
 namespace inverse {
 
@@ -30,16 +31,24 @@ template <class C> struct Forward {
 
   static PK_DEVICE void sync_chunk() { C::chunk <= pk::wave_size ? pk::sync_wave() : pk::sync_block(); }
 
+  static PK_DEVICE void clear_pair(const pk::View<Output>& out) {
+    constexpr int width = C::whole_vectors ? pk::vector_size<Output> : 1, per_row = 32 / width;
+    const float zeros[width] = {};
+    PK_ROLLED for (pk::uint32 n = pk::lane_index(); n < 16 * per_row; n += pk::wave_size) {
+      const int row = n / per_row, col = n % per_row * width;
+      if (row < out.rows && col < out.cols) pk::store_run<width>(out.at(row, col), zeros);
+    }
+  }
+
   // An even block and the next go out together, to fill cache lines.
   static PK_DEVICE void write_row(Team& team, Triangle& triangle, int i, const pk::View<Output>& out) {
     Tile next = {};
-    const auto write_pair = [&](int j, const Tile& even) {
-      team.write(out.from(0, triangle.start_of(j + C::upper)),
-                 C::upper ? pk::side_by_side(next, even) : pk::side_by_side(even, next));
-    };
-    PK_ROLLED for (int j = i / 2 * 2 + 2; j < sides; j += 2) write_pair(j, next);
+    const auto pair_at = [&](int j) { return out.from(0, triangle.start_of(j + C::upper)); };
+    PK_ROLLED for (int j = i / 2 * 2 + 2; j < sides; j += 2) clear_pair(pair_at(j));
     triangle.solve_row(team, i, [&](int j, const Tile& block) {
-      if (j % 2 == 0) write_pair(j, block);
+      if (j % 2 == 0)
+        team.write(pk::in_whole_vectors<C::whole_vectors>(pair_at(j)),
+                   C::upper ? pk::side_by_side(next, block) : pk::side_by_side(block, next));
       next = block;
     });
   }

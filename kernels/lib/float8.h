@@ -16,32 +16,16 @@ PK_DEVICE uint8 from(float x) {
   return uint8(sign | (size < 0x1p-6f ? subnormal : normal));
 }
 
-// Such bytes, each times a scale. A NaN among them may make them all NaN.
-template <int N> class Scaled {
- public:
+// A word's byte i, times a scale.
+PK_DEVICE float scaled(uint32 word, int i, float scale) {
 #if defined(PK_HAS_FLOAT8)
-  PK_DEVICE Scaled(const Vector<int8, N>& bytes, float scale) : bytes_(bytes), scale_(scale) {}
-
-  PK_DEVICE float operator[](int i) const {
-    return Vector<half, 2>{{detail::float8_to_half2(bytes_.word[i / 4] >> i / 2 % 2 * 16)}}.as_float(i % 2) * scale_;
-  }
+  return Vector<half, 2>{{detail::float8_to_half2(word >> i / 2 * 16)}}.as_float(i % 2) * scale;
 #else
-  PK_DEVICE Scaled(const Vector<int8, N>& bytes, float scale) : bytes_(bytes) {
-    uint32 carries = 0;
-    PK_UNROLL for (uint32 word : bytes.word) carries |= (word & 0x7f7f7f7fu) + 0x01010101u;
-    scale_ = carries & 0x80808080u ? not_a_number() : 256.0f * scale;
-  }
-
-  // A byte's bits are those of a half 256 times as small, but for the exponent's width.
-  PK_DEVICE float operator[](int i) const {
-    const uint32 high = i % 2 ? bytes_.word[i / 4] : bytes_.word[i / 4] << 8;
-    return Vector<half, 2>{{(high & 0x80008000u) | (high >> 1 & 0x3f803f80u)}}.as_float(i / 2 % 2) * scale_;
-  }
+  // Its bits are those of a half 256 times as small, whose exponent has one more. Only a NaN's carry sets that.
+  const uint32 high = i % 2 ? word : word << 8, size = high >> 1 & 0x3f803f80u;
+  const uint32 halves = (high & 0x80008000u) | size | ((size + 0x00800080u) & 0x40004000u);
+  return Vector<half, 2>{{halves}}.as_float(i / 2) * (256.0f * scale);
 #endif
-
- private:
-  Vector<int8, N> bytes_;
-  float scale_;
-};
+}
 
 }  // namespace pk::float8

@@ -73,11 +73,6 @@ template <class RingType> struct Slots {
   PK_DEVICE auto& operator[](uint32 sequence) { return tile[sequence % RingType::stages]; }
 };
 
-template <class Work, class Job, class TeamType, class Feed, int... I>
-PK_DEVICE void call_with_readers(Work& work, const Job& job, TeamType& team, Feed& feed, Indices<I...>) {
-  work(job, team, Reader<Feed, I>{feed}...);
-}
-
 // How `Threads` threads share the 16-byte vectors of a tile.
 template <class Tile, int Threads> struct VectorShare {
   static constexpr int width = vector_size<typename Tile::Element>;

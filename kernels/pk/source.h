@@ -41,10 +41,13 @@ template <class Corners> constexpr bool is_once<Once<Corners>> = true;
 }  // namespace detail
 
 // `count` tiles of a Source, in the order in which they will be acquired.
-template <class SourceType, class Corners, class Gather = detail::NoGather> struct Walk {
+// Only one that MayEndEarly needs code for a tile that ends before the Source does.
+template <class SourceType, class Corners, class Gather = detail::NoGather, bool MayEndEarly = false> struct Walk {
   using Tile = typename SourceType::Tile;
   static constexpr int rank = SourceType::rank;
   static constexpr bool gathers = !is_same<Gather, detail::NoGather>, is_single = detail::is_once<Corners>;
+  static constexpr bool may_end_early = MayEndEarly;
+  using Cut = Walk<SourceType, Corners, Gather, true>;
 
   const SourceType* source;
   int count;
@@ -54,10 +57,11 @@ template <class SourceType, class Corners, class Gather = detail::NoGather> stru
 
   PK_DEVICE Walk down(int tiles) const { return {source, tiles, {corner_of.first, Tile::rows, 0}, end_row, gather}; }
   PK_DEVICE Walk across(int tiles) const { return {source, tiles, {corner_of.first, 0, Tile::cols}, end_row, gather}; }
-  PK_DEVICE Walk before_row(int row) const { return {source, count, corner_of, min(end_row, row), gather}; }
+  PK_DEVICE Cut before_row(int row) const { return {source, count, corner_of, min(end_row, row), gather}; }
+  PK_DEVICE operator Cut() const { return before_row(end_row); }
 
   // The first tile alone, or none. Knowing that, a pipeline leaves the ring out of the kernel's loop.
-  PK_DEVICE Walk<SourceType, detail::Once<Corners>, Gather> once(bool wanted) const {
+  PK_DEVICE Walk<SourceType, detail::Once<Corners>, Gather, MayEndEarly> once(bool wanted) const {
     return {source, wanted, {corner_of}, end_row, gather};
   }
 

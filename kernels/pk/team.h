@@ -239,10 +239,8 @@ template <int WaveRows, int WaveCols = 1> class Team {
   // Writes f(element, Position) to global memory.
   template <class ViewType, class Acc, class F> PK_DEVICE void write(const ViewType& to, const Acc& tile, F f) const {
     // One test for the whole tile keeps the usual case's code together, and so quick to fetch.
-    if constexpr (Atom::writes_directly || Acc::weave > 1)
-      to.is_vectorised() ? write_directly<true>(to, tile, f) : write_directly<false>(to, tile, f);
-    else if (to.is_vectorised()) write_staged<true>(to, tile, f);
-    else write_staged<false>(to, tile, f);
+    if constexpr (is_in_vectors<ViewType>) write_as<true>(to, tile, f);
+    else to.is_vectorised() ? write_as<true>(to, tile, f) : write_as<false>(to, tile, f);
   }
 
   template <class ViewType, class Acc> PK_DEVICE void write(const ViewType& to, const Acc& tile) const {
@@ -265,6 +263,21 @@ template <int WaveRows, int WaveCols = 1> class Team {
   template <class Acc> PK_DEVICE void add_to_sum(float* sum, const Acc& tile) const {
     sum += first_of_sum<Acc>();
     for_each_group(tile, [&](const float* x, int at) { Engine::add(sum + at, x); });
+  }
+
+  // The same by way of as many floats of shared memory, for a target whose copy engine then does the adding while the
+  // team goes on. They are in use until finish_sums(), which must come before the kernel ends.
+  template <class Acc> PK_DEVICE void add_to_sum(float* sum, const Acc& tile, float* staging) const {
+    constexpr int count = Acc::row_blocks * Acc::col_blocks * 256;
+    finish_sums<Acc>();
+    for_each_group(tile, [&](const float* x, int at) {
+      store_vector(staging + first_of_sum<Acc>() + at, Vector<float, Engine::add_width>::of([&](int e) { return x[e]; }));
+    });
+    Select<sizeof(Acc) != 0, detail::Copier, void>::start_adding(sum + wave_ * count, staging + wave_ * count, count);
+  }
+
+  template <class Acc> PK_DEVICE void finish_sums() const {
+    Select<sizeof(Acc) != 0, detail::Copier, void>::finish_adding();
   }
 
   template <class Acc> PK_DEVICE void read_sum(Acc& tile, const float* sum) const {
@@ -338,6 +351,12 @@ template <int WaveRows, int WaveCols = 1> class Team {
       if constexpr (run == 1) detail::note_access(address, sizeof(T), true), *address = convert<T>(element(e));
       else store_vector(address, Vector<T, run>::of([&](int n) { return element(e + n); }));
     }
+  }
+
+  template <bool Vectorised, class ViewType, class Acc, class F>
+  PK_DEVICE void write_as(const ViewType& to, const Acc& tile, F f) const {
+    if constexpr (Atom::writes_directly || Acc::weave > 1) write_directly<Vectorised>(to, tile, f);
+    else write_staged<Vectorised>(to, tile, f);
   }
 
   // For an atom whose lanes each have one row of a block.

@@ -33,6 +33,16 @@ template <class RowAt> struct GatheredView {
   PK_DEVICE bool is_vectorised() const { return vectorised; }
 };
 
+// A view that its kernel's planner knows to be vectorised, so that no other way to write it need be compiled.
+template <class ViewType> struct InVectors : ViewType {};
+template <class ViewType> constexpr bool is_in_vectors = false;
+template <class ViewType> constexpr bool is_in_vectors<InVectors<ViewType>> = true;
+
+template <bool IsKnown = true, class ViewType>
+PK_DEVICE Select<IsKnown, InVectors<ViewType>, ViewType> in_whole_vectors(const ViewType& view) {
+  return {view};
+}
+
 // Filled in from a torch tensor of that dtype and rank. None gives null data and zero sizes.
 template <class T, int Rank> struct Tensor {
   T* data;

@@ -41,3 +41,8 @@ def reshaped(plan: Plan, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Te
 
 def present(*tensors: torch.Tensor | None) -> list[torch.Tensor]:
     return [tensor for tensor in tensors if tensor is not None]
+
+
+def in_whole_vectors(dtype: torch.dtype, *widths: int) -> bool:
+    """Whether the rows of new tensors that are so wide are made of aligned vectors."""
+    return all(width * dtype.itemsize % arguments.VECTOR_BYTES == 0 for width in widths)

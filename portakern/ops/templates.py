@@ -11,6 +11,7 @@ import torch
 from portakern.ops.shared_memory import SharedType
 from portakern.runtime.kernel import C_TYPES, Kernel
 
+_WITHOUT_MATRICES = ("softmax", "reduce")  # folders of kernels/
 _ENTRY = """#include "{path}.h"
 
 struct Config {{
@@ -31,6 +32,7 @@ class Instance(Kernel):
     def __init__(self, path: str, config: Mapping[str, Any]) -> None:
         self.config, name = config, path.replace("/", "_")
         family, _, stem = path.partition("/")
+        self._prelude = "#define PK_WITHOUT_MATRICES\n" * (family in _WITHOUT_MATRICES)
         extras = []
         if config.get("cluster", 1) > 1:
             extras.append(f"PK_CLUSTERS({name}, Kernel::Args, Config::cluster)")

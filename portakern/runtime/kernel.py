@@ -57,6 +57,8 @@ class Kernel:
         defines: macros for the source. Values are numbers, torch dtypes or one line of C++.
     """
 
+    _prelude = ""  # what the header itself is to see
+
     def __init__(self, source: str, name: str, defines: Mapping[str, Any] | None = None) -> None:
         if not isinstance(source, str):
             raise TypeError(f"source must be C++ in a string, got {type(source).__name__}")
@@ -68,7 +70,7 @@ class Kernel:
         # Our headers come first, so that a define called T or N cannot reach into their templates.
         library = [name for name in _LIBRARY_INCLUDE.findall(body) if (sources.KERNELS / name).is_file()]
         headers = "".join(f"#include <{name}>\n" for name in ("portakern.h", *library))
-        self._text = f'{headers}{macros}#line 1 "{name}.cpp"\n{body}\n\n{undo}PK_MANIFEST({name})\n'
+        self._text = f'{self._prelude}{headers}{macros}#line 1 "{name}.cpp"\n{body}\n\n{undo}PK_MANIFEST({name})\n'
         self.source = body
         self._loaded: dict[tuple[object, targets.Target], tuple[Function, manifest.Manifest]] = {}
         self._built_ahead: dict[tuple[object, targets.Target], Binary] = {}

@@ -86,12 +86,11 @@ def quantizing(trial: Trial, cache: torch.dtype, paged: bool, dtype: torch.dtype
 
 
 def every_byte(trial: Trial, cache: torch.dtype, dtype: torch.dtype = BF16) -> None:
-    """With one key, the output is its value. A NaN spreads over its 16 bytes."""
+    """With one key, the output is its value."""
     codes = trial.tensor(torch.arange(-128, 128).view(2, 1, 1, 128).repeat(2, 1, 1, 1), INT8)
     codes[:2, ..., -1] = 0
     q, v = trial.normal(4, 1, 4, 128, dtype=dtype), codes.view(cache)
-    expected = (v.float() / 4).to(dtype).expand(-1, -1, 4, -1).clone()
-    expected[2:, ..., -16:] += 0 * expected[2:, ..., -1:]
+    expected = (v.float() / 4).to(dtype).expand(-1, -1, 4, -1)
     require_equal(attention(q, torch.zeros_like(v), v, v_scale=0.25), expected)
 
 

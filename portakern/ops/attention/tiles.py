@@ -12,6 +12,7 @@ import torch
 
 from portakern.ops.attention.problem import Problem, allows_tf32
 from portakern.ops.attention.validation import LARGEST_BACKWARD_HEAD
+from portakern.ops.operands import in_whole_vectors
 from portakern.ops.shared_memory import (
     SharedType,
     first_that_fits,
@@ -32,6 +33,7 @@ _LONG_ROWS = 1024  # from here on, a tall tile's unused rows matter little
 _MOST_SUMS = 192  # in a lane's registers
 _SMALL_HEAD, _USUAL_HEAD, _WIDE_HEAD = 64, 128, 256
 _HEAD_GRAIN = 32
+_SECTOR_BYTES = 32
 _WAVE_ROWS = 16  # the fewest that a wave multiplies
 _SHORT_SECOND_ROUND = 1.75  # jobs for each multiprocessor
 _FITS = "It is the largest tile whose sums fit in the registers"
@@ -81,6 +83,7 @@ class ForwardTiles:
             **parts, "waves": self.waves, "resident": self.resident, "shared_bytes": size, "rescales_lazily": is_lazy,
             "stages_mask": bool(self.mask_stages), "latent": bool(self.sides), "relays": relays,
             "shares_buffer": shares_buffer, "depth": _depth(problem.head_size, self.head_size, target),
+            "whole_vectors": in_whole_vectors(problem.dtype, problem.value_size),
         }  # fmt: skip
 
 
@@ -101,6 +104,8 @@ class BackwardTiles:
     mask_stages: int | None = None
     wave_cols: int | None = None
     splits: bool | None = None  # whether floats of Q and dO are split into terms once for all waves
+    stages_sums: bool | None = None  # whether dQ goes by way of shared memory, for the copy engine to add up
+    reads_ahead: bool | None = None
 
     def keeping_queries(self) -> BackwardTiles:
         """For the pass in which the keys move instead, and so want the stages."""
@@ -121,7 +126,8 @@ class BackwardTiles:
             "buffers": tile(problem.dtype, self.keys, self.queries, "TurnedTile").array(self.buffers),
         }
         split = [split_tile(self.queries, cols) for cols in (self.head_size, value_size) if self.splits]
-        size = total_bytes([*parts.values(), *split], self.waves, target)
+        staged = [floats(self.queries * (self.piece or self.slice))] * bool(self.stages_sums)
+        size = total_bytes([*parts.values(), *split, *staged], self.waves, target)
         has_registers = target.asynchronous_products and self.waves % 4 == 0 and self.queries <= 64
         has_registers = (has_registers and not self.piece) or self.value_stages == 0
         return {
@@ -131,6 +137,8 @@ class BackwardTiles:
             "stages_mask": bool(self.mask_stages), "wave_cols": self.wave_cols or 1,
             "depth": _depth(problem.head_size, self.head_size, target),
             "value_depth": _depth(problem.value_size, value_size, target), "splits": bool(self.splits),
+            "whole_vectors": in_whole_vectors(problem.dtype, problem.head_size, problem.value_size),
+            "stages_sums": bool(self.stages_sums), "reads_ahead": bool(self.reads_ahead),
         }  # fmt: skip
 
 
@@ -207,9 +215,7 @@ def _forward_tilings(
     if is_latent and problem.usual_queries <= FEW_ROWS:
         yield from _latent_tilings(target, problem, rows)
     if suits_lone_waves(problem, rows) and (target.matrix, target.copy) == ("mma", "cp_async"):
-        lone = tiles(queries=_WAVE_ROWS, keys=32, waves=1, stages=2, query_stages=0)
-        if _LONE_WAVES * lone.config(problem, target)["shared_bytes"] > target.shared_limit:
-            lone = replace(lone, keys=16, stages=1)
+        lone = tiles(queries=_WAVE_ROWS, keys=32, waves=1, query_stages=0)
         resident = min(target.shared_limit // lone.config(problem, target)["shared_bytes"], _LONE_WAVES)
         yield replace(lone, resident=resident), "Turning keys into floats sets the pace, so no wave waits for another"
     if target.asynchronous_products and not is_float:
@@ -240,10 +246,11 @@ def _forward_tilings(
                 tall = tiles(queries=192, keys=keys, waves=12, stages=3, query_stages=2)
                 yield tall, "The softmax sets the pace, and a third group of waves hides more of it"
             jobs = problem.sequences * problem.heads * ceil_div(rows, 192)
-            is_tight = round_up(rows, 192) <= 1.15 * round_up(rows, 128) and jobs >= 2 * multiprocessors
-            if max(head, value) == 96 and is_tight and is_plain and not problem.rescores:
+            straddles = problem.head_size * problem.dtype.itemsize % _SECTOR_BYTES != 0
+            is_worth = round_up(rows, 192) < round_up(rows, 128) * (1.25 if straddles else 1)
+            if max(head, value) == 96 and is_worth and jobs >= 2 * multiprocessors and is_plain and not problem.rescores:
                 tall = tiles(queries=192, keys=min(keys, 96), waves=12, stages=3, query_stages=2)
-                yield tall, "Such rows straddle the cache's lines, so each tile of keys should serve many queries"
+                yield tall, "A tall tile fits the rows better, or spares a cache whose sectors the keys straddle"
             for stages in (3, 2):
                 deep = tiles(queries=128, keys=keys, waves=8, stages=stages, query_stages=2)
                 yield deep, "Two groups of waves take turns, and the next job's queries load early"

@@ -13,6 +13,7 @@ import torch
 
 from portakern.ops import partial_sums, templates
 from portakern.ops.int8.stored import slots
+from portakern.ops.operands import in_whole_vectors
 from portakern.ops.plan import Plan
 from portakern.ops.shared_memory import (
     NOTHING,
@@ -140,7 +141,7 @@ class Choice:
         shapes = _tall_shapes(N, form) if self.swapped else _shapes(target, M, form)
         tilings = _deepest(sorted(shapes, key=lambda tiles: cost(tiles, best_splits(tiles))), target, form)
         ruled = first_that_fits(tilings, lambda tiles: tiles.config(form, target)["shared_bytes"], target)
-        self.form, self.target = form, target
+        self.form, self.target, self.cols = form, target, N
         tuning.explain(
             lambda: (
                 f"int8, M={M} N={N} K={K} on {target.name}: {tuning.described(ruled)}, with {jobs(ruled)} tiles in "
@@ -158,6 +159,7 @@ class Choice:
 
     def kernel(self, output: torch.dtype, bias: torch.dtype = torch.float32) -> Kernel:
         config = {**self.tiles.config(self.form, self.target), "split": self.splits > 1, "swapped": self.swapped}
+        config["whole_vectors"] = not self.swapped and in_whole_vectors(self.written(output), self.cols)
         return templates.kernel("int8/matmul", output=self.written(output), bias=bias, **config)
 
 
@@ -259,7 +261,7 @@ def multiply_groups(plan: Plan, operands: Operands, offsets: Any, shape: Sequenc
     out, bias = plan.empty(shape, output), torch.float32 if operands.bias is None else operands.bias.dtype
     kernel = templates.kernel(
         "int8/grouped_matmul", output=output, bias=bias, offset=offsets.dtype, split=False, swapped=False,
-        **tiles.config(Form(), plan.site.target),
+        whole_vectors=in_whole_vectors(output, N), **tiles.config(Form(), plan.site.target),
     )  # fmt: skip
     plan.launch(
         kernel, a=operands.a, b=operands.b, scale_a=operands.scale_a, scale_b=operands.scale_b, bias=operands.bias,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from portakern.ops import checks, templates
-from portakern.ops.operands import reshaped
+from portakern.ops.operands import in_whole_vectors, reshaped
 from portakern.ops.plan import Plan
 from portakern.ops.sizes import ceil_div, power_of_two_from
 from portakern.runtime.targets import Target
@@ -37,8 +37,8 @@ def solve(
     chunk, is_backward = max(power_of_two_from(size), 16), len(inputs) == 2
     kernel = templates.kernel(
         "inverse/backward" if is_backward else "inverse/forward", input=inputs[0].dtype, output=dtype,
-        **({"upstream": inputs[1].dtype} if is_backward else {}), chunk=chunk, upper=upper, packed=offsets is not None,
-        offset=torch.int32 if offsets is None else offsets.dtype,
+        **({"upstream": inputs[1].dtype} if is_backward else {"whole_vectors": in_whole_vectors(dtype, size)}),
+        chunk=chunk, upper=upper, packed=offsets is not None, offset=torch.int32 if offsets is None else offsets.dtype,
         resident=_resident(plan.site.target, chunk, is_backward),
     )  # fmt: skip
     views: Any = (_as_bsnd(plan, tensor, layout) for tensor in (*inputs, result))
