@@ -23,12 +23,12 @@
 #define PK_BLOCKS_IN_LDS(Shared) (PK_SHARED_LIMIT * (64 / PK_WAVE_SIZE) / int(sizeof(Shared)))
 #define PK_MOST_WAVES_ON_SIMD(Shared, threads, resident_blocks) \
   pk::min(PK_WAVES_ON_SIMD((threads) * pk::max<int>(resident_blocks, PK_BLOCKS_IN_LDS(Shared))), 512 / PK_WAVE_SIZE)
-#define PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                         \
+#define PK_ENTRY(name, body, Args, Shared, threads, resident_blocks)                                   \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads),                           \
                             amdgpu_waves_per_eu(PK_WAVES_ON_SIMD((threads) * (resident_blocks)),       \
                                                 PK_MOST_WAVES_ON_SIMD(Shared, threads, resident_blocks)))) \
   void name(const Args args) {                                                                         \
-    pk_body_##name(args, *pk::dynamic_shared<Shared>());                                               \
+    body(args, *pk::dynamic_shared<Shared>());                                                         \
   }
 #define PK_EXPORT(name, ...) \
   extern "C" { __attribute__((device, used)) pk::detail::Manifest pk_manifest = __VA_ARGS__; }

@@ -10,8 +10,8 @@
 #define PK_CHECKS_SHUFFLES
 #define PK_HAS_EARLY_LAUNCH
 
-#define PK_ENTRY(name, Args, Shared, threads, resident_blocks) \
-  extern "C" void name(const Args args) { pk_body_##name(args, *pk::dynamic_shared<Shared>()); }
+#define PK_ENTRY(name, body, Args, Shared, threads, resident_blocks) \
+  extern "C" void name(const Args args) { body(args, *pk::dynamic_shared<Shared>()); }
 #define PK_EXPORT(name, ...)                                                             \
   extern "C" {                                                                           \
   __attribute__((visibility("default"))) pk::detail::Manifest pk_manifest = __VA_ARGS__; \

@@ -117,7 +117,7 @@ class Worker {
       task.services = &services, task.grid = grid_, task.block = block_, task.shared = shared_, task.worker = this;
       task.number = n, task.meetings = 0, task.shuffle = {};
       task.thread[0] = n % size[0], task.thread[1] = n / size[0] % size[1], task.thread[2] = n / (size[0] * size[1]);
-      task.copy_groups_closed = task.copy_groups_landed = task.products_queued = task.bulk_addition.count = 0;
+      task.copy_groups_closed = task.copy_groups_landed = task.products_queued = 0;
       task.fiber.start(run_lane, n);
       ++wave_of(task).lanes, ++wave_of(task).running;
       ready_.push_back(&task);

@@ -54,7 +54,6 @@ struct Lane {
   int thread[3], number;
   CallSite shuffle;  // of the lane's next meeting, if that is one that no lane may skip
   Key copy_groups_closed, copy_groups_landed;
-  struct { float* to; const float* from; int count; } bulk_addition;  // that has not been waited for
   int products_queued;
   alignas(16) unsigned char product_queue[8192];
 };

@@ -78,18 +78,6 @@ template <int Rank> void tma_load(void* to, const void* opaque, const int (&at)[
   landed.count_bytes(-map.box_rows * row_bytes);
 }
 
-// It reads as late as it may.
-inline void bulk_add(float* to, const float* from, int bytes) {
-  detail::expect_aligned(to, 16), detail::expect_aligned(from, 16);
-  host::require(bytes % 16 == 0 && !host::lane().bulk_addition.count, "a bulk addition of an odd size, or a second");
-  host::lane().bulk_addition = {to, from, bytes / 4};
-}
-
-inline void wait_until_bulk_is_read() {
-  auto& [to, from, count] = host::lane().bulk_addition;
-  for (; count > 0; --count) atomic_add(to++, *from++);
-}
-
 inline void prefetch_map(const void* opaque) { detail::expect_aligned(opaque, 64); }
 
 inline void tma_prefetch(const void* opaque, int col, int) {

@@ -14,17 +14,6 @@ struct Copier {
     PK_DEVICE void prefetch() const { isa::prefetch_map(this); }
     PK_DEVICE void prefetch_box(int row, int col) const { isa::tma_prefetch(this, col, row); }
   };
-
-  // For a whole wave: adds floats that it has stored in shared memory to global ones, each atomically.
-  static PK_DEVICE void start_adding(float* to, const float* from, int count) {
-    isa::fence_async_proxy();
-    sync_wave();
-    if (lane_index() == 0) isa::bulk_add(to, from, count * sizeof(float));
-  }
-  static PK_DEVICE void finish_adding() {
-    if (lane_index() == 0) isa::wait_until_bulk_is_read();
-    sync_wave();
-  }
 #else
   static constexpr bool uses_tensor_maps = false;
   struct TensorMap {};

@@ -10,10 +10,10 @@
 #define PK_SPLITS_STORES
 #define PK_HAS_PREFETCH
 
-#define PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                                \
+#define PK_ENTRY(name, body, Args, Shared, threads, resident_blocks)                                          \
   extern "C" __global__ void __launch_bounds__(threads, resident_blocks) name(const __grid_constant__ Args args) { \
     pk::detail::launch_next_kernel();                                                                         \
-    pk_body_##name(args, *pk::dynamic_shared<Shared>());                                                      \
+    body(args, *pk::dynamic_shared<Shared>());                                                                \
   }
 #define PK_EXPORT(name, ...) extern "C" { __device__ pk::detail::Manifest pk_manifest = __VA_ARGS__; }
 

@@ -18,13 +18,6 @@ PK_DEVICE void tma_prefetch(const void* map, int col, int row) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(col), "r"(row));
 }
 
-// From shared to global memory, as a group of its own.
-PK_DEVICE void bulk_add(float* to, const float* from, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2; cp.async.bulk.commit_group;"
-               ::"l"(to), "r"(shared_address(from)), "r"(bytes) : "memory");
-}
-PK_DEVICE void wait_until_bulk_is_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-
 // Returns the old count and adds one, wrapping to zero after `last`.
 PK_DEVICE uint32 count_up_to(uint32* counter, uint32 last) { return atomicInc(counter, last); }
 

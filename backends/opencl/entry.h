@@ -4,8 +4,8 @@
 // and then the tensors. A flagged word is a pointer, given as an offset into the buffer.
 #pragma once
 
-#define PK_ENTRY(name, Args, Shared, threads, resident_blocks) \
-  PK_DEVICE void name(const Args args) { pk_body_##name(args, *pk::dynamic_shared<Shared>()); }
+#define PK_ENTRY(name, body, Args, Shared, threads, resident_blocks) \
+  PK_DEVICE void name(const Args args) { body(args, *pk::dynamic_shared<Shared>()); }
 
 #define PK_EXPORT(name, ...)                                                                                 \
   extern "C" {                                                                                               \

@@ -4,7 +4,7 @@
 //
 // Config: Element, tf32; QueryRing, GradientRing, KeyRing, ValueRing, StatisticsRing, MaskRing; Buffers for dS, of which
 // a second saves a barrier; Weight, the type in which P waits for dP; is_lean, if dP must wait until P has that type;
-// stages_sums, if a copy engine adds dQ up; splits, if floats of Q and dO go into pk::SplitTiles;
+// splits, if floats of Q and dO go into pk::SplitTiles;
 // depth and value_depth, the columns of K and of V that hold anything; resident; and that of the headers beside this file.
 #pragma once
 #include "attention/backward_elements.h"
@@ -34,8 +34,7 @@ template <class C> struct Backward {
     pk::SplitTile<Job::queries, C::QueryRing::Tile::cols> q;
     pk::SplitTile<Job::queries, C::GradientRing::Tile::cols> dout;
   };
-  struct WithStagedSums : Rings { alignas(128) float dq[Job::queries * C::piece]; };
-  using Shared = pk::Select<C::splits, WithSplitTiles, pk::Select<C::stages_sums, WithStagedSums, Rings>>;
+  using Shared = pk::Select<C::splits, WithSplitTiles, Rings>;
   static constexpr int buffers = sizeof(Shared::ds) / sizeof(Shared::ds[0]);
 
   static PK_DEVICE void run(const Args& args, Shared& shared) {
@@ -73,7 +72,6 @@ template <class C> struct Backward {
           else return dout.tile();
         };
         typename Elements::Scores p, ds;
-        if (C::reads_ahead) elements.read_offsets(statistics.tile());
         const auto start_dp = [&] {
           team.template multiply_part<0, C::value_depth>(ds, v.tile(), pk::transposed(gradients()));
         };
@@ -117,9 +115,7 @@ template <class C> struct Backward {
           else query_team.mma(dq, pk::transposed(ds_buffer), keys);
         };
         const auto send_dq = [&](int piece = 0) {
-          float* const sum = job.query_sum(args, elements.step, piece);
-          if constexpr (C::stages_sums) query_team.add_to_sum(sum, dq, shared.dq);
-          else query_team.add_to_sum(sum, dq);
+          query_team.add_to_sum(job.query_sum(args, elements.step, piece), dq);
         };
 
         if constexpr (!C::for_keys) start_dq(), query_team.wait(dq);
@@ -137,7 +133,6 @@ template <class C> struct Backward {
         team.write(job.rows_of(args.k_gradient, C::slice), dk, [&](float x, pk::Position) { return x * dk_scale; });
         team.write(job.rows_of(args.v_gradient, C::value_slice), dv,
                    [&](float x, pk::Position) { return x * dv_scale; });
-        if constexpr (C::stages_sums) query_team.template finish_sums<decltype(dq)>();
       } else if (job.steps() > 0) {
         query_team.add_to_sum(job.query_sum(args, job.step(args, 0), 0), dq);
       }

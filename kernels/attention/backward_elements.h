@@ -16,18 +16,13 @@ template <class C> struct BackwardElements {
   const BackwardArgs<C>& args;
   const Job& job;
   const BackwardStep step;
-  Scores slope_of_cap, offsets;
+  Scores slope_of_cap;
 
   PK_DEVICE Pair pair(pk::Position at) const { return {step.head, step.first_query + at.col, step.first_key + at.row}; }
 
   template <class Tile> static PK_DEVICE float entry_of(const Tile& mask, pk::Position at) {
     const pk::uint32 query = at.col;
     return float(mask.at(query % 8, at.row)[query / 8 * 8 * Tile::panel_cols]);
-  }
-
-  // Once products have started, a load would queue behind them.
-  PK_DEVICE void read_offsets(const Statistics& statistics) {
-    team.for_each(offsets, [&](float& x, pk::Position at) { x = *statistics.at(offset_row, at.col); });
   }
 
   // Turns products into weights. A dropped weight is marked by its sign. `mask` is its ring's reader, if any.
@@ -54,8 +49,8 @@ template <class C> struct BackwardElements {
       });
 
     const Dropout dropout(args.scoring, sequence);
-    team.for_each(scores, offsets, [&](float& s, float& early, pk::Position at) {
-      const float offset = C::reads_ahead ? early : *statistics.at(offset_row, at.col);
+    team.for_each(scores, [&](float& s, pk::Position at) {
+      const float offset = *statistics.at(offset_row, at.col);
       const float residual = C::keeps_residual ? *statistics.at(residual_row, at.col) : 0.0f;
       if (!C::scale_first) s = pk::exp2(pk::fma(s, args.scoring.scale * pk::log2_e, offset));
       else if (sizeof(typename C::Element) == 4) s = pk::exp(s + offset - residual);

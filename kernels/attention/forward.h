@@ -58,7 +58,7 @@ template <class C> struct Forward {
       if (!is_first) softmax.rescale(team, o);
       team.to_operand(p, s);
     });
-    pk::software_pipeline(block, job.tiles.count, scores, weights, values,
+    pk::software_pipeline(in_step(block, team), job.tiles.count, scores, weights, values,
                           [&] { normalizer = elements.finish(softmax); });
     if constexpr (C::relays) block.relay(normalizer);
     write(args, job, block, team, o, normalizer);
@@ -82,6 +82,12 @@ template <class C> struct Forward {
   }
 
  private:
+  // The waves that go through attend() together.
+  static PK_DEVICE auto& in_step(Block& block, Team& team) {
+    if constexpr (C::relays) return team;
+    else return block;
+  }
+
   static PK_DEVICE void write(const Args& args, const Job& job, Block& block, Team& team, const Sums& o,
                               const PerRow& normalizer) {
     const auto normalized = [&](float x, pk::Position at) { return x * normalizer[at]; };

@@ -33,11 +33,6 @@ template <class C> class SideBySide : public pk::Team<C::waves * C::slices> {
                                     : Side(reinterpret_cast<typename Side::Scratch&>(scratch))),
         side(pk::uniform(pk::thread_index() / pk::wave_size) / C::waves), scratch_(scratch) {}
 
-  template <class F> PK_DEVICE void in_turn(F start_products) {
-    if constexpr (C::relays) start_products();
-    else Whole::in_turn(start_products);
-  }
-
   // From the first team: what each row's sums are to be multiplied by, and then perhaps weights to add.
   template <class... Weights> PK_DEVICE void relay(const PerRow& factors, const Weights&... weights) {
     this->sync();

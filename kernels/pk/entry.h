@@ -10,14 +10,18 @@
 // Defines the kernel `name`. Its body sees `const Args& args` and `Shared& shared`; Python passes one argument
 // for each field of Args. `threads` is the largest and the default block size; registers are budgeted so that
 // `resident_blocks` blocks fit on one multiprocessor.
-#define PK_KERNEL(name, Args, Shared, threads, resident_blocks)                                        \
-  static_assert(sizeof(Shared) <= pk::shared_limit, #name " needs more shared memory than there is");  \
-  constexpr pk::detail::Bounds pk_bounds_##name(int) {                                                 \
-    return {threads, resident_blocks, pk::detail::bytes_of<Shared>, 1, pk::detail::starts_early<Args>}; \
-  }                                                                                                    \
-  PK_DEVICE void pk_body_##name(const Args& args, Shared& shared);                                     \
-  PK_ENTRY(name, Args, Shared, threads, resident_blocks)                                               \
+#define PK_KERNEL(name, Args, Shared, threads, resident_blocks)                    \
+  PK_DEVICE void pk_body_##name(const Args& args, Shared& shared);                 \
+  PK_KERNEL_CALLING(name, pk_body_##name, Args, Shared, threads, resident_blocks)  \
   PK_DEVICE void pk_body_##name([[maybe_unused]] const Args& args, [[maybe_unused]] Shared& shared)
+
+// The same for a body that exists. Compilers optimise a kernel again for each function that wraps it.
+#define PK_KERNEL_CALLING(name, body, Args, Shared, threads, resident_blocks)                           \
+  static_assert(sizeof(Shared) <= pk::shared_limit, #name " needs more shared memory than there is");   \
+  constexpr pk::detail::Bounds pk_bounds_##name(int) {                                                  \
+    return {threads, resident_blocks, pk::detail::bytes_of<Shared>, 1, pk::detail::starts_early<Args>}; \
+  }                                                                                                     \
+  PK_ENTRY(name, body, Args, Shared, threads, resident_blocks)
 
 // Appended to every source by the dispatcher. A kernel with a plain parameter list gets the default bounds.
 #define PK_MANIFEST(name)                                                \

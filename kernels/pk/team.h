@@ -265,21 +265,6 @@ template <int WaveRows, int WaveCols = 1> class Team {
     for_each_group(tile, [&](const float* x, int at) { Engine::add(sum + at, x); });
   }
 
-  // The same by way of as many floats of shared memory, for a target whose copy engine then does the adding while the
-  // team goes on. They are in use until finish_sums(), which must come before the kernel ends.
-  template <class Acc> PK_DEVICE void add_to_sum(float* sum, const Acc& tile, float* staging) const {
-    constexpr int count = Acc::row_blocks * Acc::col_blocks * 256;
-    finish_sums<Acc>();
-    for_each_group(tile, [&](const float* x, int at) {
-      store_vector(staging + first_of_sum<Acc>() + at, Vector<float, Engine::add_width>::of([&](int e) { return x[e]; }));
-    });
-    Select<sizeof(Acc) != 0, detail::Copier, void>::start_adding(sum + wave_ * count, staging + wave_ * count, count);
-  }
-
-  template <class Acc> PK_DEVICE void finish_sums() const {
-    Select<sizeof(Acc) != 0, detail::Copier, void>::finish_adding();
-  }
-
   template <class Acc> PK_DEVICE void read_sum(Acc& tile, const float* sum) const {
     sum += first_of_sum<Acc>();
     for_each_group(tile, [&](float* x, int at) {

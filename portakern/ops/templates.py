@@ -19,7 +19,7 @@ struct Config {{
 }};
 using Kernel = {template}<Config>;
 {extras}
-PK_KERNEL({name}, Kernel::Args, Kernel::Shared, Kernel::threads, Kernel::resident) {{ Kernel::run(args, shared); }}
+PK_KERNEL_CALLING({name}, Kernel::run, Kernel::Args, Kernel::Shared, Kernel::threads, Kernel::resident)
 """
 
 

@@ -172,5 +172,7 @@ CASES.add(random, Scale.GPU, dtype=FP16, D=64, B=7, Tq=17, H=10000, causal=True)
 for _size in (64, 128):  # a few more jobs than a large GPU has multiprocessors
     CASES.add(random, Scale.GPU, D=_size, B=21, Tq=1, Tk=1100, H=32, Hkv=8)
     CASES.add(random, Scale.GPU, D=_size, Tq=2, H=32, Hkv=8, kv_lens=tuple(range(2, 1100, 53)), page=16, causal=True)
+CASES.add(random, Scale.GPU, Tq=1, Tk=70000, H=8, Hkv=1, D=64, kv_lens=(69001,), sinks=True)  # a hundred splits
+CASES.add(random, Scale.GPU, D=72, B=8, Tq=729, H=16, Hkv=4, causal=True)
 CASES.add(repeatable, Scale.GPU, B=5, Tq=777, Tk=901, H=16, Hkv=4)
 CASES.add(beyond_32_bits, Scale.GPU)

@@ -206,6 +206,7 @@ CASES.add(gradients, Scale.FULL, D=512, Tq=40, H=2, Hkv=1, causal=True)
 CASES.add(gradients, Scale.FULL, D=300, Dv=100, packed=(20, 70), dtype=FP16)
 CASES.add(gradients, Scale.FULL, D=500, Dv=512, Tq=20, Tk=70, dtype=FP32)
 CASES.add(gradients, Scale.FULL, D=64, Dv=256, Tq=70)
+CASES.add(gradients, Scale.FULL, D=256, Tq=100, Tk=140, mask="bool:HQK", dropout_p=0.2, repeatable=True)
 CASES.add(gradients, Scale.FULL, Tq=140, Tk=264, H=2, Hkv=1, mask="float:HQK", kv_lens=(264, 100), causal=True)
 CASES.add(gradients, Scale.FULL, Tq=1023, causal=True)
 CASES.add(gradients, Scale.FULL, Tq=40, dropout_p=1.0)
@@ -221,6 +222,8 @@ for _options in (
     {"dropout_p": 0.1},
     {"mask": "float:HQK"},
     {"dtype": FP32, "D": 64},
+    {"dtype": FP32, "D": 128, "dropout_p": 0.1},
+    {"D": 256, "mask": "float:HQK"},
 ):
     CASES.add(gradients, Scale.GPU, B=2, Tq=1100, Tk=1304, H=12, Hkv=6, causal=True, **_options)
 CASES.add(repeatable_bits, Scale.GPU, times=10, B=5, Tq=777, Tk=901, H=16, Hkv=8, causal=True)

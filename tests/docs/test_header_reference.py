@@ -16,8 +16,8 @@ DECLARATION = re.compile(
 )
 # What a platform defines for the header itself, the aliased library's types, keywords, and members that only it reads.
 PLUMBING = re.compile(
-    r"PK_(HIDE|MEMCPY|GLOBAL_TABLE|(CLUSTER_)?ENTRY|EXPORT|MANIFEST|SPLITS_STORES|HAS_\w+)"
-    r"|vendor_\w+|operator|float|decltype|Bits|side|rank|gathers|products"
+    r"PK_(HIDE|MEMCPY|GLOBAL_TABLE|(CLUSTER_)?ENTRY|EXPORT|MANIFEST|KERNEL_CALLING|SPLITS_STORES|HAS_\w+)"
+    r"|vendor_\w+|operator|float|decltype|Bits|side|rank|gathers|products|Cut|may_end_early|is_in_vectors"
 )
 
 

@@ -50,7 +50,7 @@ class Kernels:
         self, problem: Problem, target: Target, multiprocessors: int, wants_mask: bool = False, repeatable: bool = False
     ) -> None:
         self._problem, self._target, self._wants_mask = problem, target, wants_mask
-        self.tiles = tiling.backward_tiles(target, problem, repeatable)
+        self.tiles = tiling.backward_tiles(target, problem, multiprocessors, repeatable)
         # A job takes a whole group of heads, unless that leaves too few jobs to fill the device evenly.
         jobs = problem.sequences * problem.kv_heads * ceil_div(problem.usual_keys, self.tiles.keys)
         divisors = (parts for parts in range(1, problem.group) if problem.group % parts == 0)

@@ -48,9 +48,10 @@ def merge_splits(plan: Plan, parts: Sequence[Any], whole: Sequence[Any]) -> None
     """Few rows come in many parts. With one element to a thread, even one token then keeps loads in flight."""
     count = len(parts[0])
     if count <= _SPLITS_AT_ONCE and whole[0].numel() >= _MANY_ELEMENTS:
-        return _merge(plan, parts, whole, 2 if count == 2 else 8, _width(parts[0], whole[0]))
-    rounds = ceil_div(count, _SPLITS_AT_ONCE)
-    _merge(plan, parts, whole, _SPLITS_AT_ONCE, width=1, groups=1 if rounds == 1 else 4 if rounds <= 4 else 16)
+        _merge(plan, parts, whole, 2 if count == 2 else 8, _width(parts[0], whole[0]))
+    else:
+        rounds = ceil_div(count, _SPLITS_AT_ONCE)
+        _merge(plan, parts, whole, _SPLITS_AT_ONCE, width=1, groups=1 if rounds == 1 else 4 if rounds <= 4 else 16)
 
 
 def _merge(plan: Plan, parts: Sequence[Any], whole: Sequence[Any], at_once: int, width: int, groups: int = 1) -> None:
@@ -98,7 +99,10 @@ def _rows(out: torch.Tensor, lse: torch.Tensor, packed: bool) -> list[torch.Tens
 def _plan(plan: Plan, outs: torch.Tensor, lses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     results, packed = (plan.empty(outs.shape[1:], outs.dtype), plan.empty(lses.shape[1:], lses.dtype)), outs.dim() == 4
     parts, whole = _rows(outs, lses, packed), _rows(*results, packed)
-    _merge(plan, [*parts, None], [*whole, None], 2 if len(outs) <= 2 else 4, _width(parts[0], whole[0]))
+    if len(outs) > _SPLITS_AT_ONCE and whole[0].numel() < _MANY_ELEMENTS:
+        merge_splits(plan, [*parts, None], [*whole, None])
+    else:
+        _merge(plan, [*parts, None], [*whole, None], 2 if len(outs) <= 2 else 4, _width(parts[0], whole[0]))
     return results
 
 

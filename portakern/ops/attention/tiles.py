@@ -104,8 +104,6 @@ class BackwardTiles:
     mask_stages: int | None = None
     wave_cols: int | None = None
     splits: bool | None = None  # whether floats of Q and dO are split into terms once for all waves
-    stages_sums: bool | None = None  # whether dQ goes by way of shared memory, for the copy engine to add up
-    reads_ahead: bool | None = None
 
     def keeping_queries(self) -> BackwardTiles:
         """For the pass in which the keys move instead, and so want the stages."""
@@ -126,8 +124,7 @@ class BackwardTiles:
             "buffers": tile(problem.dtype, self.keys, self.queries, "TurnedTile").array(self.buffers),
         }
         split = [split_tile(self.queries, cols) for cols in (self.head_size, value_size) if self.splits]
-        staged = [floats(self.queries * (self.piece or self.slice))] * bool(self.stages_sums)
-        size = total_bytes([*parts.values(), *split, *staged], self.waves, target)
+        size = total_bytes([*parts.values(), *split], self.waves, target)
         has_registers = target.asynchronous_products and self.waves % 4 == 0 and self.queries <= 64
         has_registers = (has_registers and not self.piece) or self.value_stages == 0
         return {
@@ -138,7 +135,6 @@ class BackwardTiles:
             "depth": _depth(problem.head_size, self.head_size, target),
             "value_depth": _depth(problem.value_size, value_size, target), "splits": bool(self.splits),
             "whole_vectors": in_whole_vectors(problem.dtype, problem.head_size, problem.value_size),
-            "stages_sums": bool(self.stages_sums), "reads_ahead": bool(self.reads_ahead),
         }  # fmt: skip
 
 
@@ -161,8 +157,9 @@ def forward_tiles(target: Target, problem: Problem, rows: int, multiprocessors: 
     return _chosen(kind, target, problem, _forward_tilings(target, problem, rows, multiprocessors), _forward_candidates)
 
 
-def backward_tiles(target: Target, problem: Problem, repeatable: bool = False) -> BackwardTiles:
-    tilings = _backward_tilings(target, problem, repeatable)
+def backward_tiles(target: Target, problem: Problem, multiprocessors: int, repeatable: bool = False) -> BackwardTiles:
+    has_few_keys = problem.sequences * problem.heads * ceil_div(problem.usual_keys, 64) <= multiprocessors
+    tilings = _backward_tilings(target, problem, repeatable, has_few_keys)
     return _chosen("attention backward", target, problem, tilings, _backward_candidates)
 
 
@@ -171,7 +168,7 @@ def is_too_wide(target: Target, problem: Problem) -> bool:
     is_padded = problem.dtype == torch.float32 and problem.head_size == problem.value_size == LARGEST_BACKWARD_HEAD
     if is_padded or target.persistent_blocks or max(problem.head_size, problem.value_size) <= _WIDE_HEAD:
         return False
-    sizes = (tiles.config(problem, target)["shared_bytes"] for tiles, _ in _backward_tilings(target, problem, False))
+    sizes = (tiles.config(problem, target)["shared_bytes"] for tiles, _ in _backward_tilings(target, problem))
     return min(sizes) > target.shared_limit
 
 
@@ -230,6 +227,8 @@ def _forward_tilings(
             if 1 < rounds < _SHORT_SECOND_ROUND and max(head, value) <= _USUAL_HEAD and is_plain:
                 shared = tiles(queries=64, keys=64, waves=4, stages=2 * stages // 3, resident=2)
                 yield shared, "A second round would leave the memory idle, so two blocks share each multiprocessor"
+            if is_small and is_plain:
+                yield tiles(queries=64, keys=128, waves=4, stages=_DECODE_STAGES), "A step should bring enough bytes"
             yield tiles(queries=64, keys=64, waves=4, stages=stages), "With few rows, the memory sets the pace"
         else:
             if problem.has_matrix_mask and problem.queries > FEW_ROWS:
@@ -248,7 +247,13 @@ def _forward_tilings(
             jobs = problem.sequences * problem.heads * ceil_div(rows, 192)
             straddles = problem.head_size * problem.dtype.itemsize % _SECTOR_BYTES != 0
             is_worth = round_up(rows, 192) < round_up(rows, 128) * (1.25 if straddles else 1)
-            if max(head, value) == 96 and is_worth and jobs >= 2 * multiprocessors and is_plain and not problem.rescores:
+            if (
+                max(head, value) == 96
+                and is_worth
+                and jobs >= 2 * multiprocessors
+                and is_plain
+                and not problem.rescores
+            ):
                 tall = tiles(queries=192, keys=min(keys, 96), waves=12, stages=3, query_stages=2)
                 yield tall, "A tall tile fits the rows better, or spares a cache whose sectors the keys straddle"
             for stages in (3, 2):
@@ -336,7 +341,9 @@ def _with_held_queries(
             )
 
 
-def _backward_tilings(target: Target, problem: Problem, repeatable: bool) -> Iterator[tuple[BackwardTiles, str]]:
+def _backward_tilings(
+    target: Target, problem: Problem, repeatable: bool = False, has_few_keys: bool = False
+) -> Iterator[tuple[BackwardTiles, str]]:
     """The best first, each with its reason."""
     is_float, is_plain = problem.dtype.itemsize == 4, not problem.has_costly_scores
     head = round_up(max(problem.head_size, problem.value_size), _SMALL_HEAD)
@@ -364,6 +371,8 @@ def _backward_tilings(target: Target, problem: Problem, repeatable: bool) -> Ite
         columns = width if is_plain else _SMALL_HEAD
         yield tiles(columns, queries=64, keys=64, waves=4, query_stages=2, buffers=2), _FITS
     if _suits_splitting(target, problem) and head <= _USUAL_HEAD:
+        if has_few_keys:
+            yield tiles(queries=32, keys=64, waves=4, query_stages=2, splits=True), "Small jobs fill more of the device"
         yield tiles(head, queries=32 * _SMALL_HEAD // head, keys=128, waves=8, query_stages=2, splits=True), _SPLITS
         yield tiles(head, queries=16, keys=128, waves=8, splits=True), _SPLITS
     if is_float and target.persistent_blocks and is_plain:

@@ -129,7 +129,7 @@ class CudaDevice(Gpu):
 
     def tensor_map(self, at: int, box: tuple[int, int], extent: Extent, data: int) -> Callable[[int], object]:
         (encode, move), (sizes, strides) = _tensor_map_functions(), extent.as_mapped()
-        kind, rest = _box_arguments(extent.element_bytes, *box)
+        kind, rest = _box_arguments(extent.element_bytes, *box, sizes[0] * extent.element_bytes <= 128)
         layout = array.array("Q", sizes).tobytes(), array.array("Q", strides[1:]).tobytes()
         if encode(at, kind, len(sizes), data, *layout, *rest):  # this thread may have no context yet
             with self.current():
@@ -151,14 +151,15 @@ def _tensor_map_functions() -> tuple[Callable[..., int], Callable[..., int]]:
 
 
 @functools.cache
-def _box_arguments(element_bytes: int, rows: int, cols: int) -> tuple[int, tuple[Any, ...]]:
-    """Those of cuTensorMapEncodeTiled that no tensor changes: the type; and the box, its steps and four modes."""
+def _box_arguments(element_bytes: int, rows: int, cols: int, has_short_rows: bool) -> tuple[int, tuple[Any, ...]]:
+    """Those of cuTensorMapEncodeTiled that few tensors change: the type; and the box, its steps and four modes."""
     api, row_bytes = _api(), cols * element_bytes
     swizzle = "NONE" if rows % 8 or row_bytes > 128 else f"{row_bytes}B"  # of 8 short rows at a time
+    fetched = 256 if has_short_rows else 128  # beside a short row lies the next head's, which is soon wanted too
     modes = (
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        getattr(api.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{fetched}B"),
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     kind = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * min(element_bytes, 4)}")

@@ -12,7 +12,9 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import portakern as pk
+from portakern import suite
 from portakern.ops import checks
+from portakern.ops.attention import tiles
 from portakern.suite.accuracy import error_share
 from portakern.suite.attention_gradients import deterministic
 
@@ -249,6 +251,18 @@ BAD_INDICES = [
 def test_bad_call(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "gfx950"])
+def test_split_tiles_work_where_the_rule_does_not_choose_them(monkeypatch, capsys, target):
+    monkeypatch.setattr(tiles, "_suits_splitting", lambda *_: True)
+    monkeypatch.setenv("PORTAKERN_EXPLAIN", "1")
+    (case,) = (case for case in suite.CASES if case.id == "attention/gradients[dtype=float32,D=64,Tq=70,causal=True]")
+    with pk.config(emulate=target):
+        outcome = suite.run(case, "cpu")
+    assert outcome.status == "passed", outcome.message
+    assert capsys.readouterr().err.count("splits=True") == 2
 
 
 @pytest.fixture
