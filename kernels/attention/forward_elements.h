@@ -43,15 +43,11 @@ template <class C> struct ForwardElements {
       });
     (mask.release(), ...);
     const Span keys{first_key, first_key + Job::keys};
-    if (args.sequences.all_see(sequence, job.query(0), job.query(Job::queries - 1), keys)) return;
-    Span seen[sizeof(PerRow) / sizeof(float)];
-    team.for_each_row(PerRow(), [&](pk::Position at) {
-      const Span all = args.sequences.keys_seen(sequence, job.query(at.row), job.query(at.row));
-      seen[at.slot] = {all.begin - first_key, all.end - first_key};
-    });
-    team.for_each(scores, [&](float& s, pk::Position at) {
-      if (at.col >= seen[at.slot].end || (C::window && at.col < seen[at.slot].begin)) s = -pk::infinity();
-    });
+    if (!args.sequences.all_see(sequence, job.query(0), job.query(Job::queries - 1), keys))
+      team.for_each(scores, [&](float& s, pk::Position at) {
+        const Span seen = args.sequences.keys_seen(sequence, job.query(at.row), job.query(at.row));
+        if (at.col >= seen.end - first_key || (C::window && at.col < seen.begin - first_key)) s = -pk::infinity();
+      });
   }
 
   PK_DEVICE void drop_out(Scores& weights, int step) const {

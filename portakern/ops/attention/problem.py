@@ -120,7 +120,7 @@ class Problem:
 
     def sections(
         self, site: Site, head_bytes: int, heads: int, jobs_per_head: int, grain: int = 1, last_rounds: int = 2
-    ) -> dict[str, int]:
+    ) -> dict[str, Any]:
         """Which heads' jobs run together: few enough for the cache, but at the end enough to even out their lengths."""
         grain *= site.target.chiplets  # a head's jobs then all fall to one of them
         total = max(self.batch * heads, 1)
