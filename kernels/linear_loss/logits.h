@@ -23,10 +23,6 @@ template <class C> struct Logits {
   static constexpr float largest_sum = 0x1p48f;  // leaves room for sums of these, and for the factor that undoes them
   static constexpr float largest_shift = 256;    // beyond it, rounding the shift would show in the terms
 
-  struct Terms : pk::View<T> {
-    PK_DEVICE bool is_vectorised() const { return true; }
-  };
-
   struct Args {
     PK_FIELDS(
       typename Left::Source rows;
@@ -95,7 +91,7 @@ template <class C> struct Logits {
     }
     hide(PerRow(-pk::infinity()));
 
-    const Terms terms{args.terms.matrix().from(job.row, job.col)};
+    const auto terms = pk::in_whole_vectors(args.terms.matrix().from(job.row, job.col));
     PerRow shifts = chosen, sums;
     if constexpr (C::folded) {
       // Nearly always the target's logit will do, which spares finding the highest. The sums tell if it did not.
