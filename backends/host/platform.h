@@ -96,9 +96,10 @@ namespace detail {
 using host::CallSite;
 inline CallSite here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) { return {file, line}; }
 
-// Before a shuffle whose lanes all count, in groups of that many.
-inline void expect_whole_wave(CallSite site, int group = 1) {
-  host::lane().shuffle = site;
+// Before a shuffle whose lanes all count, perhaps in groups of that many.
+inline void expect_whole_wave(CallSite site) { host::lane().shuffle = site; }
+inline void expect_whole_wave(CallSite site, int group) {
+  expect_whole_wave(site);
   const int threads = block_size(0) * block_size(1) * block_size(2);
   host::require(host::lane().number < threads / group * group, "the block ends within a group of lanes to reduce");
 }

@@ -38,17 +38,23 @@ constexpr int poison = 0xff;  // NaN in every float format
 constexpr int barrier_count = 16, widest_wave = 64;
 
 class Worker;
+struct Wave;
 
-struct Task : Lane {
+struct Scheduling {
   Worker* worker;
+  Wave* wave;
   int meetings;
   Fiber fiber;
 };
+
+// In this order, all that a switch of fibers touches lies together, ahead of the lane's long queue of products.
+struct Task : Scheduling, Lane {};
 
 using Tasks = std::vector<Task*>;
 
 struct Wave {
   int lanes = 0, running = 0;
+  CallSite shuffle = {};  // of the meeting that lanes are waiting at
   Collective step = nullptr;
   void* arguments[widest_wave] = {};
   Tasks waiting;
@@ -115,11 +121,11 @@ class Worker {
     for (int n = running_ - 1; n >= 0; --n) {
       Task& task = *tasks_[n];
       task.services = &services, task.grid = grid_, task.block = block_, task.shared = shared_, task.worker = this;
-      task.number = n, task.meetings = 0, task.shuffle = {};
+      task.number = n, task.wave = &waves_[n / grid_->wave_size], task.meetings = 0, task.shuffle = {};
       task.thread[0] = n % size[0], task.thread[1] = n / size[0] % size[1], task.thread[2] = n / (size[0] * size[1]);
       task.copy_groups_closed = task.copy_groups_landed = task.products_queued = 0;
       task.fiber.start(run_lane, n);
-      ++wave_of(task).lanes, ++wave_of(task).running;
+      ++task.wave->lanes, ++task.wave->running;
       ready_.push_back(&task);
     }
     active = this, has_awaited_ = false;
@@ -132,7 +138,7 @@ class Worker {
 
   std::string deadlock() const {
     for (const Wave& wave : waves_)
-      if (!wave.waiting.empty() && wave.waiting[0]->shuffle.file) return skipped_shuffle(*wave.waiting[0]);
+      if (!wave.waiting.empty() && wave.shuffle.file) return skipped_shuffle(*wave.waiting[0]);
     return "deadlock: " + std::to_string(running_) + " lanes wait for what never comes";
   }
 
@@ -151,8 +157,8 @@ class Worker {
     task.fiber.entered();
     worker.entry_->run(worker.parameters_);
     // As on a GPU, nobody waits for a lane that has returned.
-    --worker.running_, --worker.wave_of(task).running;
-    worker.open_if_complete(worker.wave_of(task));
+    --worker.running_, --task.wave->running;
+    worker.open_if_complete(*task.wave);
     worker.open_if_complete(worker.barriers_[0]);
     worker.run_next(task.fiber);
   }
@@ -173,7 +179,7 @@ class Worker {
 
   void open_if_complete(Wave& wave) {
     if (wave.waiting.empty() || int(wave.waiting.size()) < wave.running) return;
-    if (wave.waiting[0]->shuffle.file && wave.running < wave.lanes) return;  // deadlock() will tell
+    if (wave.shuffle.file && wave.running < wave.lanes) return;  // deadlock() will tell
     for (Task* task : wave.waiting) task->shuffle = {};
     if (wave.step) wave.step(wave.arguments);
     std::fill_n(wave.arguments, widest_wave, nullptr);
@@ -186,29 +192,28 @@ class Worker {
     make_ready(barrier.waiting);
   }
 
-  Wave& wave_of(const Lane& lane) { return waves_[lane.number / grid_->wave_size]; }
-
   void report(const std::string& why) {
     error_ = "block (" + std::to_string(block_[0]) + ", " + std::to_string(block_[1]) + ", " +
              std::to_string(block_[2]) + "): " + why;
   }
 
+  // One file's name may lie at two addresses.
+  [[gnu::cold]] void require_same_shuffle(const Task& first, Task& task) {
+    const bool both_shuffle = first.shuffle.file && task.shuffle.file;
+    if (both_shuffle && place_of(first) == place_of(task)) return;
+    report(skipped_shuffle(first.shuffle.file ? first : task) + (both_shuffle ? ", for one at " + place_of(task) : ""));
+    task.fiber.switch_to(home_);
+  }
+
   // ---- Services
 
   void meet(Task& task, void* argument, Collective step) {
-    Wave& wave = wave_of(task);
-    if (!wave.waiting.empty()) {
-      const Task& first = *wave.waiting[0];
-      const bool same_file = first.shuffle.file == task.shuffle.file ||
-                             (first.shuffle.file && task.shuffle.file && place_of(first) == place_of(task));
-      if (!same_file || first.shuffle.line != task.shuffle.line) {
-        const std::string other = first.shuffle.file && task.shuffle.file ? ", for one at " + place_of(task) : "";
-        report(skipped_shuffle(first.shuffle.file ? first : task) + other);
-        task.fiber.switch_to(home_);
-      }
-      if (wave.step != step) fail(task, "the lanes of a wave made different wave-wide calls");
-    }
-    wave.step = step, ++task.meetings;
+    Wave& wave = *task.wave;
+    if (wave.waiting.empty()) wave.shuffle = task.shuffle, wave.step = step;
+    if (wave.shuffle.file != task.shuffle.file || wave.shuffle.line != task.shuffle.line)
+      require_same_shuffle(*wave.waiting[0], task);
+    if (wave.step != step) fail(task, "the lanes of a wave made different wave-wide calls");
+    ++task.meetings;
     wave.arguments[task.number & (grid_->wave_size - 1)] = argument;
     wave.waiting.push_back(&task);
     open_if_complete(wave);
