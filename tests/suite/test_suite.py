@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from configs import EMULATED, FIRST_TARGETS, GPU_CONFIGS, PAIRS, slow_but_for
+from configs import EMULATED, FIRST_TARGETS, GPU_CONFIGS, slow_but_for
 
 import portakern as pk
 from portakern import suite
@@ -26,13 +26,8 @@ def emulations():
         target = targets.find(name)
         # Softmax itself has no products and no copies, so it is the same code wherever these are the same.
         is_new = shapes.setdefault((target.wave_size, target.cluster_limit, target.shared_limit), name) == name
-        for case, turn in zip(QUICK, itertools.cycle((0, 1))):
-            first = FIRST_TARGETS[turn]
-            if (case.op == "delta_rule" or case in linear_loss.CASES) and name not in FIRST_TARGETS:
-                continue  # their kernels take long to compile, so the other targets are left to `portakern matrix`
-            if case.op in ("attention", "int8") and any(name == pair[1 - turn] for pair in PAIRS):
-                continue  # CI has the time for one of each pair
-            if is_new or case.op != "softmax":
+        for case, first in zip(QUICK, itertools.cycle(FIRST_TARGETS)):
+            if is_new or case.op != "softmax" or case in linear_loss.CASES:
                 yield pytest.param(name, case, id=f"{name}-{case.id}", marks=() if name == first else pytest.mark.slow)
 
 

@@ -17,13 +17,6 @@ EMULATED = [
     "alias32",
     "alias64",
 ]
-PAIRS = (  # the other emulated targets, each beside the one that is most like it
-    ("host", "gfx1030"),
-    ("sm_75", "sm_80"),
-    ("gfx90a", "gfx950"),
-    ("gfx1100", "gfx1201"),
-    ("alias32", "alias64"),
-)
 GPU_CONFIGS = {
     "auto": {},
     "mma": {"lowering": "mma"},
