@@ -24,7 +24,7 @@ template <isa::Input Type> Total<Type> element(const void* packed, int e = 0) {
 template <class T, int M, int N, int K> struct Product {
   T a[M][K], b[K][N], d[M][N];
 
-  // AddressSanitizer has nothing to find in these fixed loops, where it would spend most of its time.
+  // AddressSanitizer has nothing to find in these fixed loops, and checking them is slow.
   [[gnu::no_sanitize_address]] void multiply() {
     using Wrapping = Select<is_same<T, int>, uint32, T>;
     for (int i = 0; i < M; ++i) {

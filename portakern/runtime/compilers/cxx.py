@@ -97,7 +97,7 @@ class Cxx(Compiler):
         return Binary(done.output, done.log)
 
     def _run_with_shortcuts(self, source: str, options: list[str]) -> programs.Done | None:
-        """Parsing portakern.h and searching libstdc++ are half of a small kernel's build."""
+        """Parsing portakern.h and searching libstdc++ are over a third of a small kernel's build."""
         if not (self._is_recent_gcc and source.startswith(_HEADER)):
             return None
         self._builds[key := tuple(options)] += 1
