@@ -37,7 +37,7 @@ template <class C> struct Backward {
         ValuesByTokens<C>& de = found[0];
         ValuesOperand<C> for_values, for_state;
         TokenFactors<C> of_keys, of_queries, of_written;
-        pk::software_pipeline(team, [&] { ds.read(team, state_operands, found, {&k.tile()}); }, [&] {
+        ds.read(team, state_operands, found, {&k.tile()}, [&] {
           of_written.load(team, factors, state::written), of_queries.load(team, factors, state::query);
           team.load(x, pk::transposed(dout.tile()));
         });

@@ -11,9 +11,11 @@
 //
 // The work goes a part of D at a time, and within that a part of Dv at a time.
 //
-// Config: Element, tf32; part; stages; resident; exact, as in scan.h; and that of gates.h.
+// Config: Element, tf32; part; stages; resident; exact, as in scan.h; is_crowded, where N and M take too many
+// registers as operands to be kept so; and that of gates.h.
 #pragma once
 #include "delta_rule/gates.h"
+#include "delta_rule/settle.h"
 
 namespace delta_rule {
 
@@ -122,7 +124,7 @@ template <class C> struct ChunkGradients {
     team.for_each(n, m, [&](float& x, float& y, pk::Position at) {
       x *= power(factor(pair::beta, at.col)), y *= power(factor(pair::beta, at.col));
     });
-    team.to_operand(n_operand, n), team.to_operand(m_operand, m);
+    if constexpr (!C::is_crowded) team.to_operand(n_operand, n), team.to_operand(m_operand, m);
     team.sync();
   }
 
@@ -238,6 +240,10 @@ template <class C> struct ChunkGradients {
           const float since_start = pk::exp2(factor(pair::level, at));
           x *= factor(pair::query, at) * since_start, y *= -factor(pair::key, at) * since_start;
         });
+        if constexpr (C::is_crowded) {
+          settle(team, n, m);
+          team.to_operand(n_operand, n), team.to_operand(m_operand, m);
+        }
         team.mma(dq, n_operand, k.tile()), team.mma(as_reader, m_operand, k.tile());
         if constexpr (splits_m) team.mma(as_reader, shared.readers_m_rest, k.tile());
 

@@ -44,14 +44,12 @@ template <class C> struct Forward {
     team.forget_addresses();
     if constexpr (C::records) s.record(team, args.scan, job, step);
     TokenFactors<C> of_keys, of_queries, of_written;
-    const auto read_state = [&] {
-      if constexpr (gives_out) s.read(team, state_operands, found, {&k, &q});
-      else s.read(team, state_operands, found, {&k});
-    };
-    pk::software_pipeline(team, read_state, [&] {
+    const auto load = [&] {
       of_keys.load(team, factors, state::key);
       team.load(e, pk::transposed(v));
-    });
+    };
+    if constexpr (gives_out) s.read(team, state_operands, found, {&k, &q}, load);
+    else s.read(team, state_operands, found, {&k}, load);
 
     team.template wait<gives_out * State<C>::at_once>(predicted);
     of_keys.scale(team, predicted);

@@ -93,29 +93,62 @@ template <class C> struct State {
   pk::TileOf<Team, float, slice_size<C>, C::part> part[parts];
 
   template <class Job> PK_DEVICE void load(Team& team, const ScanArgs<C>& args, const Job& job) {
+    if (C::is_crowded && !args.first_state.data) return void(*this = {});
     for_each(team, args.first_state, job, [](float& x, const float* from, bool exists) { x = exists ? *from : 0.0f; });
   }
 
   template <class Job> PK_DEVICE void store(Team& team, const ScanArgs<C>& args, const Job& job) {
     if (!args.last_state.data) return;
+    // A team that has to learn its positions would keep them from the load. A new one learns them again.
+    if constexpr (C::is_crowded) team = team.template subteam<Team>();
     for_each(team, args.last_state, job, [](float x, float* to, bool exists) {
       if (exists) *to = x;
     });
   }
 
-  template <class Job> PK_DEVICE void record(Team& team, const ScanArgs<C>& args, const Job& job, int step) const {
+  template <class Job> PK_DEVICE void record(Team& team, const ScanArgs<C>& args, const Job& job, int step) {
     const auto write = [&](const auto& states) {
       const auto to = states.matrix(job.slot(step), job.head);
       PK_UNROLL for (int p = 0; p < parts; ++p) team.write(in_vectors(to.from(job.first_value, p * C::part)), part[p]);
     };
     write(args.states);
     if constexpr (C::exact) write(args.exact_states);
+    // Or the rounded state would stay in registers, for read().
+    if constexpr (C::is_crowded && sizeof(typename C::Element) == 2) settle_parts(team);
   }
 
   // Starts S^T X^T for each pair of a result and a tile X. The last `at_once` products are the last result's.
-  template <int Count>
+  // load() fetches what the results will be combined with.
+  template <int Count, class F>
   PK_DEVICE void read(Team& team, Operand (&left)[at_once], ValuesByTokens<C> (&results)[Count],
-                      const KeyTile<C>* const (&tiles)[Count]) const {
+                      const KeyTile<C>* const (&tiles)[Count], F load) const {
+    if constexpr (C::is_crowded) read_by_blocks(team, left[0], results, tiles), load();
+    else pk::software_pipeline(team, [&] { read_by_parts(team, left, results, tiles); }, load);
+  }
+
+  PK_DEVICE void decay(Team& team, float factor) {
+    PK_UNROLL for (auto& tile : part) team.for_each(tile, [&](float& x, pk::Position) { x *= factor; });
+  }
+
+  // Starts S^T += values keys, as `parts` products.
+  PK_DEVICE void add(Team& team, const ValuesOperand<C>& values, const KeyTile<C>& keys) {
+    if constexpr (C::is_crowded) team.forget_addresses();
+    pk::repeat<parts>([&](auto p) { team.mma(part[p], values, pk::slice<C::part>(keys, p)); });
+    if constexpr (C::is_crowded) settle_parts(team);
+  }
+
+  PK_DEVICE void wait(Team& team) {
+    PK_UNROLL for (auto& tile : part) team.wait(tile);
+  }
+
+ private:
+  PK_DEVICE void settle_parts(Team& team) {
+    PK_UNROLL for (auto& tile : part) settle(team, tile);
+  }
+
+  template <int Count>
+  PK_DEVICE void read_by_parts(Team& team, Operand (&left)[at_once], ValuesByTokens<C> (&results)[Count],
+                               const KeyTile<C>* const (&tiles)[Count]) const {
     pk::repeat<parts * Count>([&](auto step) {
       constexpr int turn = decltype(step)::value, held = turn % at_once, n = turn / at_once % Count;
       constexpr int p = turn / (at_once * Count) * at_once + held;
@@ -128,20 +161,23 @@ template <class C> struct State {
     });
   }
 
-  PK_DEVICE void decay(Team& team, float factor) {
-    PK_UNROLL for (auto& tile : part) team.for_each(tile, [&](float& x, pk::Position) { x *= factor; });
+  // Only 16 columns of the state are an operand at a time.
+  template <int Count>
+  PK_DEVICE void read_by_blocks(Team& team, Operand& left, ValuesByTokens<C> (&results)[Count],
+                                const KeyTile<C>* const (&tiles)[Count]) const {
+    PK_UNROLL for (auto& result : results) result = {};
+    pk::repeat<C::key_size / 16>([&](auto block) {
+      constexpr int p = 16 * decltype(block)::value / C::part, j = decltype(block)::value % (C::part / 16);
+      pk::OperandOf<Team, typename C::Element, slice_size<C>, 16> column;
+      team.to_operand(column, pk::block_column(part[p], j));
+      left.x[0][j] = column.x[0][0];
+      PK_UNROLL for (int n = 0; n < Count; ++n) {
+        team.template mma_part<16 * j, 16>(results[n], left, pk::transposed(pk::slice<C::part>(*tiles[n], p)));
+        settle(team, results[n]);
+      }
+    });
   }
 
-  // Starts S^T += values keys, as `parts` products.
-  PK_DEVICE void add(Team& team, const ValuesOperand<C>& values, const KeyTile<C>& keys) {
-    pk::repeat<parts>([&](auto p) { team.mma(part[p], values, pk::slice<C::part>(keys, p)); });
-  }
-
-  PK_DEVICE void wait(Team& team) {
-    PK_UNROLL for (auto& tile : part) team.wait(tile);
-  }
-
- private:
   template <class T, class Job, class F>
   PK_DEVICE void for_each(Team& team, const pk::Tensor<T, 4>& tensor, const Job& job, F f) {
     const pk::View<T> view = tensor.matrix(job.span.sequence, job.head).from(0, job.first_value);

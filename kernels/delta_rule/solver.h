@@ -1,9 +1,11 @@
 // All that a chunk needs and that does not depend on the state. With W the weights of gates.h, beta included:
 //   scores = the lower triangle of W o Q K^T,   inverse = (I + the strictly lower triangle of W o K K^T)^-1.
 //
-// Config: Element, tf32; key_size, which D is padded to; coarse, as TeamTriangle has it; and that of gates.h.
+// Config: Element, tf32; key_size, which D is padded to; coarse, as TeamTriangle has it; is_crowded, to save
+// registers at some cost in instructions; and that of gates.h.
 #pragma once
 #include "delta_rule/gates.h"
+#include "delta_rule/settle.h"
 #include "lib/team_triangle.h"
 
 namespace delta_rule {
@@ -47,7 +49,8 @@ template <class C> struct Solver {
     Rows rows = team.template subteam<Rows>();
     pk::Team<1> wave = team.template subteam<pk::Team<1>>();
     Pairs of_keys, of_queries;
-    if (takes_part) rows.multiply(of_keys, k, pk::transposed(k)), rows.multiply(of_queries, q, pk::transposed(k));
+    if constexpr (C::is_crowded) rows.forget_addresses(), wave.forget_addresses();
+    if (takes_part) multiply(rows, of_keys, of_queries, q, k);
     if (takes_part && normalizes) normalize(q, k);
     team.sync();
 
@@ -82,6 +85,22 @@ template <class C> struct Solver {
 
  private:
   static PK_DEVICE pk::uint32 thread() { return pk::opaque(pk::thread_index()) % Rows::threads; }
+
+  // Compilers keep k's operands from one product for the other. Where that is too many, the two go in step.
+  static PK_DEVICE void multiply(Rows& rows, Pairs& of_keys, Pairs& of_queries, const KeyTile<C>& q,
+                                 const KeyTile<C>& k) {
+    if constexpr (C::is_crowded) {
+      of_keys = of_queries = {};
+      pk::repeat<C::key_size / 16>([&](auto block) {
+        constexpr int first = 16 * decltype(block)::value;
+        rows.template mma_part<first, 16>(of_keys, k, pk::transposed(k));
+        rows.template mma_part<first, 16>(of_queries, q, pk::transposed(k));
+        settle(rows, of_keys, of_queries);
+      });
+    } else {
+      rows.multiply(of_keys, k, pk::transposed(k)), rows.multiply(of_queries, q, pk::transposed(k));
+    }
+  }
 
   PK_DEVICE void normalize(const KeyTile<C>& q, const KeyTile<C>& k) {
     constexpr int width = pk::vector_size<Element>, at_once = 4;

@@ -20,6 +20,7 @@ _SMALLEST_HEAD = 32
 _BLOCK = 16  # a wave's share of the tokens, or of the values
 _PART_BYTES = 128  # of a row: the narrowest slice of a tile
 _ROW_BYTES = 256  # of a key. With more, the state and its operands crowd a lane's registers
+_CROWDED_BYTES = 16  # of a key, for each lane of a wave. Bulky operands count twice
 _RECURRENCE_FLOATS = 8192  # of the state, in one block
 _GROUP = 4  # the waves of an asynchronous product
 
@@ -78,7 +79,7 @@ class Tiles:
         stages, solvers = shared_memory.first_that_fits(options, lambda x: self._scan_bytes(waves, *x), self.target)
         return {
             "key_size": self.key_size, "part": min(self.key_size, _PART_BYTES // self.dtype.itemsize), "waves": waves,
-            "operands": 1 + self.target.asynchronous_products,
+            "operands": 1 + self.target.asynchronous_products, "is_crowded": self._is_crowded(),
             "stages": stages, "solvers": solvers, "shared_bytes": self._scan_bytes(waves, stages, solvers),
         }  # fmt: skip
 
@@ -86,11 +87,20 @@ class Tiles:
         waves = self.chunk // _BLOCK
         size = self._bytes([self._tile(self.key_size).ring(2), *self._solver()], waves)
         resident = 1 if self.target.bulky_operands else max(min(self.target.shared_limit // size, 3), 1)
-        return {"key_size": self.key_size, "resident": resident, "shared_bytes": size}
+        return {"key_size": self.key_size, "resident": resident, "is_crowded": False, "shared_bytes": size}
 
     def chunk_gradients(self) -> dict[str, Any]:
         stages = shared_memory.first_that_fits(self._stages(), self._gradient_bytes, self.target)
-        return {"part": self._gradient_part(), "stages": stages, "shared_bytes": self._gradient_bytes(stages)}
+        return {
+            "part": self._gradient_part(), "stages": stages, "shared_bytes": self._gradient_bytes(stages),
+            "is_crowded": self.target.bulky_operands and self.dtype.itemsize > 2,
+        }  # fmt: skip
+
+    def _is_crowded(self) -> bool:
+        """Whether a scan's state, with its operands and the tiles that wait beside it, nearly fills the registers."""
+        target = self.target
+        lane_bytes = self.key_size * self.dtype.itemsize * (1 + target.bulky_operands) // target.wave_size
+        return (target.bulky_operands or target.prefetches_in_registers) and lane_bytes >= _CROWDED_BYTES
 
     def _stages(self) -> tuple[int, ...]:
         if self.target.prefetches_in_registers:
