@@ -189,7 +189,7 @@ class _Chunks:
                 templates.kernel("delta_rule/solve", **self.config, **self.tiles.solve()), q=self.q, k=self.k,
                 **problem.gates, **new, **problem.layout, heads=problem.heads, jobs=problem.jobs(self.slots),
             )  # fmt: skip
-        config = {**self.tiles.scan(self.waves, self.solves), "records": self.records, "exact": self.exact}
+        config = {**self.tiles.scan(self.waves, self.solves, self.exact), "records": self.records}
         self.plan.launch(
             templates.kernel("delta_rule/forward", **self.config, **config, resident=1),
             **self._scan_arguments(self.v, problem.first_state, out, last_state, states),
@@ -198,9 +198,9 @@ class _Chunks:
         )  # fmt: skip
 
     def scan_back(self, dout: torch.Tensor, first: Any, dv: torch.Tensor, last: Any, states: _States) -> None:
-        config = self.tiles.scan(self.waves, False)
+        config = self.tiles.scan(self.waves, False, self.exact)
         self.plan.launch(
-            templates.kernel("delta_rule/backward", **self.config, **config, exact=self.exact, resident=1),
+            templates.kernel("delta_rule/backward", **self.config, **config, resident=1),
             **self._scan_arguments(dout, first, dv, last, states), **{name: self.solved[name] for name in _SOLVED},
         )  # fmt: skip
 

@@ -20,7 +20,7 @@ _SMALLEST_HEAD = 32
 _BLOCK = 16  # a wave's share of the tokens, or of the values
 _PART_BYTES = 128  # of a row: the narrowest slice of a tile
 _ROW_BYTES = 256  # of a key. With more, the state and its operands crowd a lane's registers
-_CROWDED_BYTES = 16  # of a key, for each lane of a wave. Bulky operands count twice
+_CROWDED_BYTES = 16  # of a key, for each lane of a wave. Bulky operands, or staging exact states, count twice
 _RECURRENCE_FLOATS = 8192  # of the state, in one block
 _GROUP = 4  # the waves of an asynchronous product
 
@@ -69,9 +69,12 @@ class Tiles:
         is_crowded = self.target.persistent_blocks and self.key_size * self.dtype.itemsize > _ROW_BYTES
         most = max(min(self.value_size // _BLOCK, _GROUP if is_crowded else 2 * _GROUP), least)
         fitting = [waves for waves in (most, least) if self._scan_bytes(waves, 1, 1) <= self.target.shared_limit]
+        # With fewer waves, each lane holds more of the tiles that wait in registers. Crowded floats have no room.
+        if self.dtype.itemsize > 2 and self._stages() == (1,) and self._is_crowded():
+            del fitting[1:]
         return fitting or [max(self.chunk // _BLOCK, least // 2)]
 
-    def scan(self, waves: int, solves: bool) -> dict[str, Any]:
+    def scan(self, waves: int, solves: bool, exact: bool) -> dict[str, Any]:
         """Two solvers hold two stages, and need a third to load into."""
         options = [(stages, int(solves)) for stages in self._stages()]
         if solves and self._stages()[0] == 3 and _BLOCK * waves >= 2 * self.chunk:
@@ -79,7 +82,7 @@ class Tiles:
         stages, solvers = shared_memory.first_that_fits(options, lambda x: self._scan_bytes(waves, *x), self.target)
         return {
             "key_size": self.key_size, "part": min(self.key_size, _PART_BYTES // self.dtype.itemsize), "waves": waves,
-            "operands": 1 + self.target.asynchronous_products, "is_crowded": self._is_crowded(),
+            "operands": 1 + self.target.asynchronous_products, "is_crowded": self._is_crowded(exact), "exact": exact,
             "stages": stages, "solvers": solvers, "shared_bytes": self._scan_bytes(waves, stages, solvers),
         }  # fmt: skip
 
@@ -96,10 +99,11 @@ class Tiles:
             "is_crowded": self.target.bulky_operands and self.dtype.itemsize > 2,
         }  # fmt: skip
 
-    def _is_crowded(self) -> bool:
+    def _is_crowded(self, exact: bool = False) -> bool:
         """Whether a scan's state, with its operands and the tiles that wait beside it, nearly fills the registers."""
         target = self.target
-        lane_bytes = self.key_size * self.dtype.itemsize * (1 + target.bulky_operands) // target.wave_size
+        is_double = target.bulky_operands or (exact and target.stages_results)
+        lane_bytes = self.key_size * self.dtype.itemsize * (1 + is_double) // target.wave_size
         return (target.bulky_operands or target.prefetches_in_registers) and lane_bytes >= _CROWDED_BYTES
 
     def _stages(self) -> tuple[int, ...]:
