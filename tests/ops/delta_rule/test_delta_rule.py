@@ -1,16 +1,20 @@
-"""The gated delta rule's arguments, memory and tile rule. Its numbers are the suite's."""
+"""The gated delta rule's arguments, memory, tile rule and registers. Its numbers are the suite's."""
 
 import itertools
 
 import numpy
 import pytest
 import torch
+from toolchains import require_inspection, require_rocwmma
 
 import portakern as pk
+from portakern import inspection
 from portakern.ops.checks import FLOATS
 from portakern.ops.delta_rule.family import layer
-from portakern.ops.family import Gpu, kernels_of
+from portakern.ops.family import Example, Gpu, kernels_of
 from portakern.runtime import targets
+from portakern.suite import delta_rule as cases
+from portakern.suite.case import Trial
 
 
 def arguments(T=9, device="cpu", **changes):
@@ -95,3 +99,30 @@ def test_few_sequences_are_solved_beforehand():
         return [kernel.name for kernel in kernels_of(layer(B, 4096), Gpu(targets.find("sm_90a")))]
 
     assert (names(1), names(8)) == (["delta_rule_solve", "delta_rule_forward"], ["delta_rule_forward"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "lowering", "kernel", "dtype", "D"),
+    [
+        ("gfx1100", "auto", "forward", torch.bfloat16, 256),
+        ("gfx1201", "auto", "backward", torch.float32, 128),
+        ("gfx1100", "alias", "backward", torch.float16, 128),
+        ("sm_90a", "alias", "forward", torch.bfloat16, 128),
+    ],
+)
+def test_crowded_kernels_use_no_scratch(name, lowering, kernel, dtype, D):
+    target = require_inspection(name).restricted(lowering)
+    if (target.vendor, lowering) == ("amd", "alias"):
+        require_rocwmma()
+    example = Example(f"delta_rule_{kernel}", layer(8, 4096, kernel != "forward", dtype, D))
+    assert inspection.inspect_kernel(example.kernel_for(target), target).problems == []
+
+
+@pytest.mark.slow
+def test_a_crowded_scan_is_right():
+    """The suite's quick cases have heads too small for one."""
+    (scan,) = kernels_of(layer(8, 4096, D=128), Gpu(targets.find("gfx1100")))
+    assert scan.config["is_crowded"]
+    with pk.config(emulate="gfx1100"):
+        cases.dense(Trial(torch.device("cpu"), seed=0), T=40, H=4, D=128, Dv=128, learns=False)
