@@ -41,10 +41,9 @@ template <class C> struct Logits {
 
   static PK_DEVICE void run(const Args& args, Shared& product) {
     pk::await_earlier_kernels();
-    const int live = args.chunk.live();
     const auto describe = [&](int number) {
       pk::ProductJob job = Shared::job(number, args.rows, args.weight);
-      if (job.row >= live) job.steps = 0;
+      if (job.row >= args.chunk.live()) job.steps = 0;
       return job;
     };
     product.run(args.jobs, describe, args.rows, args.weight, [&](const pk::ProductJob& job, Team& team, auto multiply) {
@@ -55,7 +54,7 @@ template <class C> struct Logits {
       });
       team.allow_tf32(C::tf32);
       auto logits = multiply();
-      if (job.row < live) summarise(args, job, team, logits, chosen, target);
+      if (job.row < args.chunk.live()) summarise(args, job, team, logits, chosen, target);
     });
   }
 
