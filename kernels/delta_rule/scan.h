@@ -84,6 +84,19 @@ template <class C, bool Backwards> struct ScanJob {
   }
 };
 
+// 16 columns of a shared tile, which is less than a slice may have. Products can read it transposed().
+template <class Tile, int First> struct BlockColumn {
+  using Element = typename Tile::Element;
+  static constexpr int rows = Tile::rows, cols = 16, run = Tile::run, panel_cols = Tile::panel_cols;
+
+  const Tile& tile;
+
+  PK_DEVICE const Element* at(int row, int col) const { return tile.at(row, First + col); }
+  PK_DEVICE const Element* at(int block_row, int block_col, int row, int col) const {
+    return tile.at(block_row, First + block_col, row, col);
+  }
+};
+
 // S^T, or its gradient.
 template <class C> struct State {
   using Team = ScanTeam<C>;
@@ -122,7 +135,7 @@ template <class C> struct State {
   template <int Count, class F>
   PK_DEVICE void read(Team& team, Operand (&left)[at_once], ValuesByTokens<C> (&results)[Count],
                       const KeyTile<C>* const (&tiles)[Count], F load) const {
-    if constexpr (C::is_crowded) read_by_blocks(team, left[0], results, tiles), load();
+    if constexpr (C::is_crowded) read_by_blocks(team, results, tiles), load();
     else pk::software_pipeline(team, [&] { read_by_parts(team, left, results, tiles); }, load);
   }
 
@@ -163,16 +176,16 @@ template <class C> struct State {
 
   // Only 16 columns of the state are an operand at a time.
   template <int Count>
-  PK_DEVICE void read_by_blocks(Team& team, Operand& left, ValuesByTokens<C> (&results)[Count],
+  PK_DEVICE void read_by_blocks(Team& team, ValuesByTokens<C> (&results)[Count],
                                 const KeyTile<C>* const (&tiles)[Count]) const {
     PK_UNROLL for (auto& result : results) result = {};
     pk::repeat<C::key_size / 16>([&](auto block) {
       constexpr int p = 16 * decltype(block)::value / C::part, j = decltype(block)::value % (C::part / 16);
       pk::OperandOf<Team, typename C::Element, slice_size<C>, 16> column;
       team.to_operand(column, pk::block_column(part[p], j));
-      left.x[0][j] = column.x[0][0];
       PK_UNROLL for (int n = 0; n < Count; ++n) {
-        team.template mma_part<16 * j, 16>(results[n], left, pk::transposed(pk::slice<C::part>(*tiles[n], p)));
+        const auto& slice = pk::slice<C::part>(*tiles[n], p);
+        team.mma(results[n], column, pk::transposed(BlockColumn<pk::Plain<decltype(slice)>, 16 * j>{slice}));
         settle(team, results[n]);
       }
     });
