@@ -69,14 +69,19 @@ struct Atom : detail::KnownLayoutAtom<detail::PlainLayout> {
     constexpr int width = KMajor ? vector_size<T> : min(vector_size<T>, +elements);
     const int first_line = b.line + PlainLayout::col(opaque(lane), 0);
     PK_UNROLL for (uint32& word : a.word) word = opaque(word);  // or it would be kept unpacked for the next block
-    PK_UNROLL for (int e = 0; e < elements; e += KMajor ? 1 : width)
+    // Floats join a large total once, or it would be rounded for each of them.
+    constexpr bool adds_once = is_same<T, float>;
+    Sum<T> block[elements] = {}, *const to = adds_once ? block : sum;
+    PK_UNROLL for (int e = 0; e < elements; e += KMajor ? 1 : width) {
       PK_UNROLL for (int i = 0; i < Depth; i += KMajor ? width : 1) {
         const auto run =
             load_vector<width>(KMajor ? b.tile.at(first_line + e, b.k + i) : b.tile.at(b.k + i, first_line + e));
-        if constexpr (is_same<T, int8> && KMajor) sum[e] = detail::add_dot(sum[e], a.word + i / 4, run.word);
+        if constexpr (is_same<T, int8> && KMajor) to[e] = detail::add_dot(to[e], a.word + i / 4, run.word);
         else
-          PK_UNROLL for (int n = 0; n < width; ++n) sum[KMajor ? e : e + n] += product(a, KMajor ? i + n : i, run, n);
+          PK_UNROLL for (int n = 0; n < width; ++n) to[KMajor ? e : e + n] += product(a, KMajor ? i + n : i, run, n);
       }
+      if constexpr (adds_once) PK_UNROLL for (int n = 0; n < (KMajor ? 1 : width); ++n) sum[e + n] += block[e + n];
+    }
     PK_UNROLL for (auto& x : sum) x = bit_cast<Sum<T>>(opaque(bit_cast<uint32>(x)));  // done before the next begins
   }
 

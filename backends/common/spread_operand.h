@@ -25,16 +25,20 @@ PK_DEVICE void add_spread_product(float* sum, const SpreadOperand<T>& a, const S
   using Run = Vector<T, SpreadOperand<T>::num_elements>;
   using Word = Vector<T, Run::per_word>;
   Run left = Run::of([&](int e) { return a.x[e]; }), right = Run::of([&](int e) { return b.x[e]; });
-  // A rolled loop cannot index registers, so the words move down to meet it.
-  PK_ROLLED for (int w = 0; w < Run::words; ++w) {
-    PK_ROLLED for (int holder = 0; holder < wave_size; holder += 16)
+  // Floats join a large total once, or it would be rounded for each of them.
+  float block[Elements] = {}, *const to = is_same<T, float> ? block : sum;
+  // In order along K, as neighbours often cancel. A rolled loop cannot index registers, so the words go round to it.
+  PK_ROLLED for (int holder = 0; holder < wave_size; holder += 16)
+    PK_ROLLED for (int w = 0; w < Run::words; ++w) {
+      const uint32 a_word = left.word[0], b_word = right.word[0];
       PK_UNROLL for (int e = 0; e < Elements; ++e) {
-        const Word x{{shuffle(left.word[0], holder + where.row(e))}};
-        const Word y{{shuffle(right.word[0], holder + where.col(e))}};
-        PK_UNROLL for (int i = 0; i < Word::size; ++i) sum[e] = fma(x.as_float(i), y.as_float(i), sum[e]);
+        const Word x{{shuffle(a_word, holder + where.row(e))}}, y{{shuffle(b_word, holder + where.col(e))}};
+        PK_UNROLL for (int i = 0; i < Word::size; ++i) to[e] = fma(x.as_float(i), y.as_float(i), to[e]);
       }
-    PK_UNROLL for (int i = 1; i < Run::words; ++i) left.word[i - 1] = left.word[i], right.word[i - 1] = right.word[i];
-  }
+      PK_UNROLL for (int i = 1; i < Run::words; ++i) left.word[i - 1] = left.word[i], right.word[i - 1] = right.word[i];
+      left.word[Run::words - 1] = a_word, right.word[Run::words - 1] = b_word;
+    }
+  if constexpr (is_same<T, float>) PK_UNROLL for (int e = 0; e < Elements; ++e) sum[e] += block[e];
 }
 
 }  // namespace pk::detail

@@ -1,8 +1,6 @@
 // Hopper's own instructions, one thin wrapper each. host/hopper_model.h models the same functions.
 #pragma once
-#if !defined(PK_WITHOUT_MATRICES)
 #include "nvidia/ptx_wgmma.h"
-#endif
 
 namespace pk::isa {
 

@@ -8,6 +8,7 @@
 // depth and value_depth, the columns of K and of V that hold anything; resident; and that of the headers beside this file.
 #pragma once
 #include "attention/backward_elements.h"
+#include "attention/query_team.h"
 
 namespace attention {
 

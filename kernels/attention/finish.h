@@ -2,7 +2,8 @@
 //
 // Config: Element; waves, queries and slice, as in the backward pass; and that of sequences.h.
 #pragma once
-#include "attention/statistics.h"
+#include "attention/query_team.h"
+#include "attention/sequences.h"
 
 namespace attention {
 

@@ -6,7 +6,7 @@
 #pragma once
 #include "attention/merge_place.h"
 #include "lib/compensated_sum.h"
-#include "lib/online_softmax.h"
+#include "lib/normalizer.h"
 #include "lib/short_run.h"
 
 namespace attention {

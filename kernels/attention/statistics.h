@@ -1,4 +1,4 @@
-// What the backward pass keeps for each query, a tile of queries at a time: its statistics, and its gradient's sums.
+// What the backward pass keeps for each query, a tile of queries at a time.
 //
 // Config: lone_keys, if sees_lone_keys() is worth asking.
 #pragma once
@@ -12,10 +12,6 @@ enum Statistic {
   residual_row,  // what rounding took from the lse, if that is kept
 };
 template <class C> constexpr int statistic_rows = C::keeps_residual ? 3 : 2;
-
-// The waves as they share a tile of dQ. Its sums lie in this team's order, so their writer and reader both use it.
-template <int Waves, int Queries>
-using QueryTeamOf = pk::Team<pk::min(Waves, Queries / 16), Waves / pk::min(Waves, Queries / 16)>;
 
 // Whether none of its queries sees two keys. dP and delta then cancel, and are left out so that they do so exactly.
 template <class C> PK_DEVICE bool sees_lone_keys(const Sequences<C>& sequences, const Sequence<C>& sequence) {

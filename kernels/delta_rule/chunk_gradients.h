@@ -15,7 +15,7 @@
 // registers as operands to be kept so; and that of gates.h.
 #pragma once
 #include "delta_rule/gates.h"
-#include "delta_rule/settle.h"
+#include "lib/settle.h"
 
 namespace delta_rule {
 
@@ -241,7 +241,7 @@ template <class C> struct ChunkGradients {
           x *= factor(pair::query, at) * since_start, y *= -factor(pair::key, at) * since_start;
         });
         if constexpr (C::is_crowded) {
-          settle(team, n, m);
+          pk::settle(team, n, m);
           team.to_operand(n_operand, n), team.to_operand(m_operand, m);
         }
         team.mma(dq, n_operand, k.tile()), team.mma(as_reader, m_operand, k.tile());
@@ -264,11 +264,14 @@ template <class C> struct ChunkGradients {
         team.for_each(dq, keys, [&](float& x, float y, pk::Position at) { x += diagonal[at] * power(beta[at]) * y; });
         team.wait(as_writer);
         rings.release();
-        team.write(in_vectors(job.chunk.rows_of(args.q_gradient, job.head).from(0, part * C::part)), dq);
+        const auto part_of = [&](const auto& gradient) {
+          return pk::in_whole_vectors(job.chunk.rows_of(gradient, job.head).from(0, part * C::part));
+        };
+        team.write(part_of(args.q_gradient), dq);
         add_dots(team, written, as_writer, keys);
         team.for_each(as_writer, queries, [&](float& x, float y, pk::Position at) { x += diagonal[at] * y; });
         team.for_each(as_reader, as_writer, [&](float& x, float y, pk::Position at) { x += power(beta[at]) * y; });
-        team.write(in_vectors(job.chunk.rows_of(args.k_gradient, job.head).from(0, part * C::part)), as_reader);
+        team.write(part_of(args.k_gradient), as_reader);
         if (++part == job.key_parts) break;
         sum_values([] {});
       }

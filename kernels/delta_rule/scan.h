@@ -64,7 +64,7 @@ template <class C, bool Backwards> struct ScanJob {
   }
 
   PK_DEVICE auto out(const Args& args, int step) const {
-    return in_vectors(span.rows_of(args.out, head).from(chunk(step) * C::chunk, first_value));
+    return pk::in_whole_vectors(span.rows_of(args.out, head).from(chunk(step) * C::chunk, first_value));
   }
 
   PK_DEVICE void write_zeros(const Args& args) const {
@@ -122,7 +122,8 @@ template <class C> struct State {
   template <class Job> PK_DEVICE void record(Team& team, const ScanArgs<C>& args, const Job& job, int step) {
     const auto write = [&](const auto& states) {
       const auto to = states.matrix(job.slot(step), job.head);
-      PK_UNROLL for (int p = 0; p < parts; ++p) team.write(in_vectors(to.from(job.first_value, p * C::part)), part[p]);
+      PK_UNROLL for (int p = 0; p < parts; ++p)
+        team.write(pk::in_whole_vectors(to.from(job.first_value, p * C::part)), part[p]);
     };
     write(args.states);
     if constexpr (C::exact) write(args.exact_states);
@@ -156,7 +157,7 @@ template <class C> struct State {
 
  private:
   PK_DEVICE void settle_parts(Team& team) {
-    PK_UNROLL for (auto& tile : part) settle(team, tile);
+    PK_UNROLL for (auto& tile : part) pk::settle(team, tile);
   }
 
   template <int Count>
@@ -186,7 +187,7 @@ template <class C> struct State {
       PK_UNROLL for (int n = 0; n < Count; ++n) {
         const auto& slice = pk::slice<C::part>(*tiles[n], p);
         team.mma(results[n], column, pk::transposed(BlockColumn<pk::Plain<decltype(slice)>, 16 * j>{slice}));
-        settle(team, results[n]);
+        pk::settle(team, results[n]);
       }
     });
   }

@@ -44,12 +44,6 @@ template <class C> struct Sequences {
   }
 };
 
-// The chunked kernels write only to rows of whole, aligned vectors, and so need no code for others.
-template <class T> struct VectorView : pk::View<T> {
-  static PK_DEVICE constexpr bool is_vectorised() { return true; }
-};
-template <class T> PK_DEVICE VectorView<T> in_vectors(const pk::View<T>& view) { return {view}; }
-
 // For that many threads, from the block's first on.
 template <class T> PK_DEVICE void write_zeros(const pk::View<T>& to, int cols, int threads) {
   PK_ROLLED for (pk::int64 n = pk::thread_index(); n < pk::int64(to.rows) * cols; n += threads)

@@ -5,7 +5,7 @@
 // registers at some cost in instructions; and that of gates.h.
 #pragma once
 #include "delta_rule/gates.h"
-#include "delta_rule/settle.h"
+#include "lib/settle.h"
 #include "lib/team_triangle.h"
 
 namespace delta_rule {
@@ -95,7 +95,7 @@ template <class C> struct Solver {
         constexpr int first = 16 * decltype(block)::value;
         rows.template mma_part<first, 16>(of_keys, k, pk::transposed(k));
         rows.template mma_part<first, 16>(of_queries, q, pk::transposed(k));
-        settle(rows, of_keys, of_queries);
+        pk::settle(rows, of_keys, of_queries);
       });
     } else {
       rows.multiply(of_keys, k, pk::transposed(k)), rows.multiply(of_queries, q, pk::transposed(k));

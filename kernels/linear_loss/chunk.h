@@ -7,6 +7,7 @@
 //   gradient.h  multiplies that by the weight, and by x. bias_gradient.h sums its columns
 //   scale.h     puts x's gradient back in the rows' own order
 #pragma once
+#include "lib/settle.h"
 
 namespace linear_loss {
 
@@ -29,11 +30,6 @@ struct Softcap {
   PK_DEVICE float operator()(float logit) const { return cap * pk::tanh(logit * inverse); }
   PK_DEVICE float slope(float y) const { return pk::max(pk::fma(y * -inverse, y * inverse, 1.0f), 0.0f); }  // at y
 };
-
-// Makes the compiler finish working a tile out here, and share none of its work before with what comes after.
-template <class Team, class Tile> PK_DEVICE void settle(const Team& team, Tile& tile) {
-  team.for_each(tile, [](float& x, pk::Position) { x = opaque(x); });
-}
 
 // What logits.h notes of each row of a tile. The target's own column is left out of all three.
 enum Statistic {

@@ -84,7 +84,7 @@ template <class C> struct Gradient {
       if (!C::loads_early && i == 0 && adds && is_whole) earlier[n] = pk::load_vector<Run::size>(parked(out, n));
       x = pk::fma(x, scale, earlier[n].as_float(i));
     });
-    settle(team, sums);
+    pk::settle(team, sums);
 
     if (is_whole && !args.ends) {
       float run[Run::size];

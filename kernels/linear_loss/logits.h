@@ -103,7 +103,7 @@ template <class C> struct Logits {
         is_sound &= sums[at] < largest_sum && pk::abs(chosen[at]) < largest_shift;
       });
       if (pk::ballot(!is_sound)) {
-        settle(team, tile);
+        pk::settle(team, tile);
         pk::OnlineSoftmax<Team, Shared::rows> softmax{pk::log2_e, true, chosen};
         softmax.update(team, tile);
         team.write(terms, tile);

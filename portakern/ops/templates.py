@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from portakern.ops.shared_memory import SharedType
+from portakern.runtime import targets
+from portakern.runtime.cache import Binary
+from portakern.runtime.compilers import Compiler
 from portakern.runtime.kernel import C_TYPES, Kernel
 
-_WITHOUT_MATRICES = ("softmax", "reduce")  # folders of kernels/
+# How the paths of the kernels start that have no tiles, and so need only the first half of the header.
+_WITHOUT_MATRICES = (
+    *("softmax/", "reduce/", "int8/quantize", "int8/requantize", "int8/decode"),
+    *(f"attention/{name}" for name in ("prepare", "merge", "mask_", "rope", "cache_append", "quantized_append")),
+)
 _ENTRY = """#include "{path}.h"
 
 struct Config {{
@@ -32,7 +40,7 @@ class Instance(Kernel):
     def __init__(self, path: str, config: Mapping[str, Any]) -> None:
         self.config, name = config, path.replace("/", "_")
         family, _, stem = path.partition("/")
-        self._prelude = "#define PK_WITHOUT_MATRICES\n" * (family in _WITHOUT_MATRICES)
+        self._prelude = "#define PK_WITHOUT_MATRICES\n" * path.startswith(_WITHOUT_MATRICES)
         extras = []
         if config.get("cluster", 1) > 1:
             extras.append(f"PK_CLUSTERS({name}, Kernel::Args, Config::cluster)")
@@ -45,6 +53,14 @@ class Instance(Kernel):
         super().__init__(
             _ENTRY.format(path=path, members=members, template=template, extras="\n".join(extras), name=name), name
         )
+
+    def build(self, target: targets.Target | str, compiler: Compiler | None = None) -> Binary:
+        """Without tiles, NVIDIA's lowerings differ only in clusters. So they share one binary, the quickest to make."""
+        chosen = target if isinstance(target, targets.Target) else targets.find(target)
+        if self._prelude and chosen.vendor == "nvidia":
+            clusters = chosen.cluster_limit if self.config.get("cluster", 1) > 1 else 1
+            chosen = replace(chosen, matrix="mma", copy="plain", cluster_limit=clusters)
+        return super().build(chosen, compiler)
 
 
 @functools.cache

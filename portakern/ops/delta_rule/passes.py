@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -109,6 +110,7 @@ class _Problem:
 
     def __init__(self, plan: Plan, given: Inputs) -> None:
         self.plan, self.given = plan, given
+        plan.site = replace(plan.site, target=tiling.exact_enough(plan.site.target, given.q.dtype))
         q, _, _, g, beta, _, offsets, scale, normalizes = given
         self.sequences, self.heads, self.D, self.Dv = given.state_shape
         self.parts = self.sequences + 2 * (offsets is not None)

@@ -29,6 +29,13 @@ def allows_tf32(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and settings.allows_tf32()
 
 
+def exact_enough(target: Target, dtype: torch.dtype) -> Target:
+    """RDNA 3's matrix unit pulls its sums towards zero, which adds up in an fp32 state that does not decay."""
+    if (target.wave_size, target.generation) != (32, 3) or dtype != torch.float32 or allows_tf32(dtype):
+        return target
+    return next(older for older in target.and_older() if older.matrix == "plain")
+
+
 def padded(size: int) -> int:
     return max(power_of_two_from(size), _SMALLEST_HEAD)
 

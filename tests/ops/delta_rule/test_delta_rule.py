@@ -8,7 +8,7 @@ import torch
 from toolchains import require_inspection, require_rocwmma
 
 import portakern as pk
-from portakern import inspection
+from portakern import inspection, suite
 from portakern.ops.checks import FLOATS
 from portakern.ops.delta_rule.family import layer
 from portakern.ops.family import Example, Gpu, kernels_of
@@ -126,3 +126,12 @@ def test_a_crowded_scan_is_right():
     assert scan.config["is_crowded"]
     with pk.config(emulate="gfx1100"):
         cases.dense(Trial(torch.device("cpu"), seed=0), T=40, H=4, D=128, Dv=128, learns=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sm_75", "gfx1100"])  # each takes plain arithmetic, in its own way
+def test_an_fp32_state_that_never_decays_stays_accurate(name):
+    (case,) = (case for case in cases.CASES if case.name == "identical_keys[beta=2,dtype=float32,D=128,Dv=128]")
+    with pk.config(emulate=name):
+        outcome = suite.run(case, "cpu")
+    assert outcome.status == "passed", outcome.message
