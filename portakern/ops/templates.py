@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -55,11 +54,9 @@ class Instance(Kernel):
         )
 
     def build(self, target: targets.Target | str, compiler: Compiler | None = None) -> Binary:
-        """Without tiles, NVIDIA's lowerings differ only in clusters. So they share one binary, the quickest to make."""
         chosen = target if isinstance(target, targets.Target) else targets.find(target)
-        if self._prelude and chosen.vendor == "nvidia":
-            clusters = chosen.cluster_limit if self.config.get("cluster", 1) > 1 else 1
-            chosen = replace(chosen, matrix="mma", copy="plain", cluster_limit=clusters)
+        if self._prelude:
+            chosen = chosen.without_tiles(has_clusters=self.config.get("cluster", 1) > 1)
         return super().build(chosen, compiler)
 
 

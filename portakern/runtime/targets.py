@@ -115,6 +115,12 @@ class Target:
         if target.copy != "plain":
             yield replace(target, copy="plain")
 
+    def without_tiles(self, has_clusters: bool) -> Target:
+        """For a kernel that has none, NVIDIA's lowerings are all alike. So they share one quickly made binary."""
+        if self.vendor != "nvidia":
+            return self
+        return replace(self, matrix="mma", copy="plain", cluster_limit=self.cluster_limit if has_clusters else 1)
+
     def macros(self) -> dict[str, int]:
         """What selects this lowering in portakern.h."""
         return {
