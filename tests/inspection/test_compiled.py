@@ -15,6 +15,7 @@ import portakern as pk
 from portakern import inspection, ops
 from portakern.inspection import amd, nvidia
 from portakern.ops.attention import family as attention_family
+from portakern.ops.attention.family import training
 from portakern.ops.family import Example
 from portakern.runtime import compilers, manifest, sources, targets
 from portakern.runtime.cache import Binary
@@ -87,9 +88,10 @@ def test_default_kernels(name, op):
 def test_tiles_are_written_in_whole_vectors(name):
     """For a 16-bit result, a 4-byte store can only be a piece of a vector that the compiler split."""
     target = require_inspection(name)
-    for op, label in (("int8", "scaled bf16"), ("attention", "backward fp16 D=64")):
-        words = nvidia.instructions(ops.FAMILIES[op].examples[label].kernel_for(target).build(target).image)
-        assert {word for word in words if word.startswith("STG")} == {"STG.E.128", "STG.E.U16"}
+    ragged = Example("attention_backward", training(torch.float16, 60))
+    for example, singly in ((ops.FAMILIES["int8"].examples["scaled bf16"], []), (ragged, ["STG.E.U16"])):
+        words = nvidia.instructions(example.kernel_for(target).build(target).image)
+        assert {word for word in words if word.startswith("STG")} == {"STG.E.128", *singly}
 
 
 @pytest.mark.slow
