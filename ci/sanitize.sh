@@ -30,8 +30,10 @@ tests=(python -m pytest -p bare_trials -p no:cacheprovider -q "${files[@]}")
 sanitized() {
   # torch's allocator would put many tensors in one allocation, inside which memcheck sees no fault.
   [ "$tool" != memcheck ] || export PYTORCH_NO_CUDA_MEMORY_CACHING=1
-  # The drivers try some calls that may fail, such as one on a thread with no context yet. torch's names are mangled.
-  compute-sanitizer --tool "$tool" --report-api-errors no --kernel-name-exclude kns=_Z --error-exitcode 1 "$@" 2>&1 |
+  # The drivers try some calls that may fail, such as one on a thread with no context yet. The kernels that are left
+  # out are torch's, whose names are mangled, and cuBLAS's.
+  compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 \
+    --kernel-name-exclude kns=_Z --kernel-name-exclude kns=nvjet "$@" 2>&1 |
     sed --unbuffered "s/^/$tool, ${*: -1}: /"
 }
 
