@@ -15,4 +15,7 @@ python -m portakern matrix --save "$out/matrix.json"
 python -m portakern matrix --merge "$out/matrix.json" "$@" --page "$root/docs/targets.md"
 python -m portakern bench --save "$out/bench.json"
 python -m portakern bench --sweep 100 --save "$out/sweep.json"
-python "$root/ci/figures.py" "$out/bench.json" --sweep "$out/sweep.json"
+python "$root/ci/first_calls.py" > "$out/first_calls.md"
+python "$root/ci/delta_rule_errors.py" > "$out/delta_rule_errors.md"
+python "$root/ci/figures.py" "$out/bench.json" --sweep "$out/sweep.json" \
+  --printed "$out/first_calls.md" "$out/delta_rule_errors.md"

@@ -6,6 +6,7 @@ A comment above a table says what goes in it. Names are the benchmark's tables; 
     <!-- ratios: name; name -->    a row for each name, with each shape's ratio to its first peer
     <!-- sweep -->                 the random shapes of the reports that follow --sweep
     <!-- types -->                 the two columns of speeds in the table of GGUF types
+    <!-- printed: name -->         the file name.md that follows --printed, which ci/name.py prints
 
 A link such as [1.07x](docs/performance.md "table, beside peer") gets that table's mean ratio. "table: start" takes only
 the shapes that start so.
@@ -23,7 +24,7 @@ from portakern.tools.bench import plot, sweep
 from portakern.tools.bench.measure import Result
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-MARKED = re.compile(r"^(<!-- (times|ratios|sweep|types):? ?(.*?) ?-->\n\n)((?:\|.*\n)*)", re.M)
+MARKED = re.compile(r"^(<!-- (times|ratios|sweep|types|printed):? ?(.*?) ?-->\n\n)((?:\|.*\n)*)", re.M)
 TIMES = "\N{MULTIPLICATION SIGN}"
 LINKED = re.compile(rf'\[[\d.]+{TIMES}\](\(\S+ "([^"]+), beside ([^"]+)"\))')
 HEADLINES = (
@@ -148,7 +149,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("reports", nargs="+", type=Path)
     parser.add_argument("--sweep", nargs="*", type=Path, default=[])
+    parser.add_argument("--printed", nargs="*", type=Path, default=[])
     given = parser.parse_args()
+    printed = {path.stem: path.read_text() for path in given.printed}
     (tables, gpu), (sweeps, _) = read(given.reports), read(given.sweep)
 
     def rewritten(marked: re.Match[str]) -> str:
@@ -156,6 +159,8 @@ def main() -> None:
         try:
             if kind == "sweep":
                 return comment + swept(sweeps, old)
+            if kind == "printed":
+                return comment + printed[names[0]]
             if kind == "types":
                 return comment + types(tables, old)
             return comment + (times if kind == "times" else ratios)(tables, names)
