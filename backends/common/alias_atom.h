@@ -42,7 +42,7 @@ class LearntCoordinates {
   // A copy whose addresses are worked out where they are used, and not kept in registers across a loop.
   PK_DEVICE LearntCoordinates anew() const {
     LearntCoordinates copy = *this;
-    PK_UNROLL for (int w = 0; w < Bytes::words; ++w) PK_PIN(copy.index_.word[w]);
+    PK_UNROLL for (int w = 0; w < Bytes::words; ++w) copy.index_.word[w] = opaque(index_.word[w]);
     return copy;
   }
 };
