@@ -39,10 +39,13 @@ class LearntCoordinates {
   PK_DEVICE int row(int e) const { return index_[e] / 16; }
   PK_DEVICE int col(int e) const { return index_[e] % 16; }
 
-  // A copy whose addresses are worked out where they are used, and not kept in registers across a loop.
+  // Addresses are then worked out where they are used, and not kept in registers across a loop.
+  PK_DEVICE void forget_coordinates() {
+    PK_UNROLL for (int w = 0; w < Bytes::words; ++w) index_.word[w] = opaque(index_.word[w]);
+  }
   PK_DEVICE LearntCoordinates anew() const {
     LearntCoordinates copy = *this;
-    PK_UNROLL for (int w = 0; w < Bytes::words; ++w) copy.index_.word[w] = opaque(index_.word[w]);
+    copy.forget_coordinates();
     return copy;
   }
 };

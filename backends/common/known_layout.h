@@ -36,6 +36,7 @@ template <class Layout> struct KnownLayoutAtom : Layout {
 
   PK_DEVICE int row(int e) const { return Layout::row(lane, e); }
   PK_DEVICE int col(int e) const { return Layout::col(lane, e); }
+  PK_DEVICE void forget_coordinates() {}  // they follow from `lane`
 
   // A block that lanes work out for themselves is dealt to them as sums are. See Team::deal.
   static constexpr int dealt_slots = Layout::slots, dealt_run = Layout::run;

@@ -286,6 +286,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
   PK_DEVICE Team afresh() const {
     Team copy = *this;
     copy.engine_.atom.lane = copy.lane_ = opaque(lane_) % wave_size;
+    copy.engine_.atom.forget_coordinates();
     return copy;
   }
 
