@@ -162,7 +162,9 @@ class SimulatedFunction(Function):
         self._program, self._departures = device.prepare(self._code)
 
     def launcher(self, geometry: Geometry, extents: Sequence[Extent]) -> Callable[[int], None]:
-        if self._code.scratch_bytes and math.prod(geometry.block) > self._device.target.wave_size:
+        # LLVM may reserve scratch for scalar registers that it then keeps elsewhere.
+        uses_scratch = self._code.scratch_bytes and self._program["may_reach_scratch"]
+        if uses_scratch and math.prod(geometry.block) > self._device.target.wave_size:
             raise NotImplementedError(f"{self._name} uses scratch, which the simulator does not keep apart by wave")
         return lambda parameters: self._run(geometry, staging.parameters_at(parameters, self._manifest.size), extents)
 

@@ -28,6 +28,7 @@ _S_MOV_ZERO, _SDST_BITS = 0xBE800180, 0x7F0000  # s_mov_b64, which has one code 
 _ADDS_OFFSET = re.compile(rb"(?:.\x0f.\xbe)?.\xff.\x80(....).\xff.\x82(....)", re.DOTALL)
 # The simulator has no caches and no priorities, and lacks the instructions that control them.
 _NO_EFFECT = re.compile(r"buffer_(gl[01]_inv|inv|wbl2)|global_(inv|wb|wbinv)|s_setprio")
+_MAY_REACH_SCRATCH = re.compile(r"(scratch|flat|buffer)_(load|store|atomic)")
 _UNDECODED = {struct.pack("<Q", 0xE0AC0000): "buffer_gl0_inv", struct.pack("<Q", 0xE0B00000): "buffer_gl1_inv"}
 
 
@@ -69,7 +70,7 @@ def _misreading(instruction: Any, name: str, family: str) -> str | None:
 def _prepare(emu: Any, request: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     """Returns the code as the simulator can run it, with the addresses to fill in; and what had to change."""
     code, family, changes, addresses = bytearray(request["code"]), request["family"], set(), []
-    at = request["entry"]
+    at, may_reach_scratch = request["entry"], False
     while at < request["entry"] + request["code_bytes"]:
         data = bytes(code[at : at + 16]).ljust(16, b"\0")
         if family == "rdna3" and data[:8] in _UNDECODED:
@@ -95,6 +96,7 @@ def _prepare(emu: Any, request: dict[str, Any]) -> tuple[dict[str, Any], set[str
         if _NO_EFFECT.fullmatch(name):
             code[at : at + length] = _S_NOP * (length // len(_S_NOP))
             changes.add(f"{name} replaced by s_nop")
+        may_reach_scratch |= bool(_MAY_REACH_SCRATCH.match(name))
         at += length
     entry = request["entry"]
     if _MOVED_LITERAL in changes:  # it starts beyond the image, with s_mov_b32 and a branch to its own start
@@ -102,7 +104,8 @@ def _prepare(emu: Any, request: dict[str, Any]) -> tuple[dict[str, Any], set[str
         if (words := (entry - len(code)) // 4 - 1) < -(2**15):
             raise NotImplementedError("the simulator lacks v_permlanex16_b32 with a literal, in so large a kernel")
         entry, code = len(code) - 8, code + struct.pack("<hH", words, 0xBFA0)
-    return {"code": bytes(code), "entry": entry, "addresses": addresses}, changes
+    prepared = {"code": bytes(code), "entry": entry, "addresses": addresses, "may_reach_scratch": may_reach_scratch}
+    return prepared, changes
 
 
 def _with_src2(instruction: bytes, step: int) -> bytes:

@@ -101,6 +101,18 @@ def test_an_instruction_that_it_would_misread_is_refused(gfx942, instruction, fo
         run(f'asm volatile("{instruction}" ::: "v130");')
 
 
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+def test_scratch_is_refused_only_where_waves_would_share_it(checkout, target):
+    body = """
+      int own[4];
+      auto* in_scratch = (volatile __attribute__((address_space(5))) int*)own;
+      in_scratch[args.data[0]] = 7, args.data[1] = in_scratch[0];"""
+    with settings.override(emulate=target, simulator=checkout):
+        assert run(body, 2, block=1) == [0, 7]
+        with pytest.raises(NotImplementedError, match="k uses scratch"):
+            run(body, 2)
+
+
 def test_changed_code_is_reported(checkout):
     series = runner.run(plan.make(["gfx1100"], ["header"], checkout=checkout))["series"][-1]
     assert series["level"] == "simulated"
