@@ -55,9 +55,15 @@ template <class C> struct Matmul {
     const auto describe = [&](int number) { return job(args, number); };
     shared.product.run(args.jobs, describe, args.a, args.b, [&](const pk::ProductJob& job, Team& team, auto multiply) {
       const Epilogue epilogue(team, args.epilogue, job);
-      const auto& sums = multiply();
-      const auto out = args.epilogue.out.matrix(C::split ? job.split : 0);
-      epilogue.write(team, shared.columns, C::swapped ? out.from(job.col, job.row) : out.from(job.row, job.col), sums);
+      const auto write = [&](const auto& sums) {
+        const auto out = args.epilogue.out.matrix(C::split ? job.split : 0);
+        const auto to = C::swapped ? out.from(job.col, job.row) : out.from(job.row, job.col);
+        epilogue.write(team, shared.columns, to, sums);
+      };
+      // If the path with no steps joined the other, NVIDIA's assembler would here wait after every product.
+      if constexpr (C::swapped && pk::is_same<typename C::Output, pk::int32>)
+        if (job.steps <= 0) return write(typename Product::Sums{});
+      write(multiply());
     });
   }
 };

@@ -17,6 +17,7 @@ from portakern.inspection import amd, nvidia
 from portakern.ops.attention import family as attention_family
 from portakern.ops.attention.family import training
 from portakern.ops.family import Example
+from portakern.ops.int8 import product
 from portakern.runtime import compilers, manifest, sources, targets
 from portakern.runtime.cache import Binary
 from portakern.runtime.compilers import hip_clang, hiprtc, nvrtc, rocwmma
@@ -198,6 +199,15 @@ def test_static_shared_memory_counts_towards_the_fit(name):
 def test_the_wrong_matrix_instruction_is_a_problem():
     report = inspection.inspect_kernel(fragment_matmul(), require_inspection("sm_90a"), "best")
     assert report.problems == ["has no HGMMA or IGMMA instruction"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("output", [torch.int32, torch.bfloat16])
+@pytest.mark.parametrize(("M", "N", "K"), [(16, 1536, 4096), (32, 28672, 4096), (16, 2048, 28672), (64, 1536, 4096)])
+def test_a_product_of_few_rows_keeps_its_wgmma_in_flight(M, N, K, output):
+    target = require_inspection("sm_90a")
+    kernel = product.Choice(target, 132, M, N, K, product.Form()).kernel(output)
+    assert inspection.inspect_kernel(kernel, target, "best").problems == []
 
 
 def test_serialised_wgmma_is_found():
