@@ -23,7 +23,7 @@ template <class C> struct Finish {
       pk::Tensor<const float, 3> statistics;
       int classes, averages;
       int depth;  // ignored rows up to a multiple of this are multiplied, so they must be zero
-      float softcap, smoothing;
+      float softcap, smoothing, confidence;  // the last is 1 - smoothing, from before that was rounded
       float gain;                           // keeps small terms within the range of their type
       pk::Tensor<const float, 1> upstream;  // for each row, or null
       float *losses, *counts;
@@ -113,7 +113,10 @@ template <class C> struct Finish {
       if (leads && target >= 0) *args.terms.at(row, target) = pk::convert<T>(-mine.others);
     } else {
       const float for_all = args.smoothing / args.classes * mine.sum;
-      const float at_target = pk::fma(args.smoothing, mine.sum, -mine.others);
+      // Of its two forms, the one with the smaller terms.
+      const float own = pk::exp_of_difference(mine.chosen, mine.shift);
+      const float at_target = args.smoothing < args.confidence ? pk::fma(args.smoothing, mine.sum, -mine.others)
+                                                               : pk::fma(-args.confidence, mine.sum, own);
       const Softcap softcap(args.softcap);
       rewrite(args.terms, row, [&](int first) {
         const float own_shift = shift_at(first), factor = pk::exp_of_difference(own_shift, mine.shift);

@@ -10,7 +10,7 @@ template <class C> struct Labels {
   PK_FIELDS(
     pk::Tensor<const typename C::Target, 1> targets;
     pk::int64 ignored;
-    float smoothing;
+    float smoothing, confidence;  // which is 1 - smoothing, from before that was rounded
   )
 };
 

@@ -34,9 +34,9 @@ template <class C> struct RowLoss {
 
   PK_DEVICE void finish(const Summary<C>& summary, const Place<C>& place) const {
     if (!place.leads()) return;
-    const float smoothing = args.labels.smoothing;
+    const float smoothing = args.labels.smoothing, confidence = args.labels.confidence;
     float gap = summary.row_max - chosen;
-    if (C::smoothed) gap = (1.0f - smoothing) * gap + smoothing * (summary.row_max - pivot - summary.terms / classes);
+    if (C::smoothed) gap = confidence * gap + smoothing * (summary.row_max - pivot - summary.terms / classes);
     args.losses[place.row] = label.counts ? pk::fma(pk::log2(summary.row_sum), pk::ln_2, gap) : 0.0f;
     args.counts[place.row] = label.counts;
     *args.statistics.at(place.row, 0) = summary.row_max;

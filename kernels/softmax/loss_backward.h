@@ -29,7 +29,7 @@ template <class C> struct LossGradient {
     weight = *args.upstream.at(place.row) * (args.count ? pk::reciprocal(*args.count) : 1.0f);
     if (!label.is_known) weight = pk::not_a_number();
     for_all = args.labels.smoothing * pk::reciprocal(float(rows.size()));
-    for_target = for_all + (1.0f - args.labels.smoothing);
+    for_target = for_all + args.labels.confidence;
   }
 
   PK_DEVICE void finish(const Summary<C>&, const Place<C>&) const {}

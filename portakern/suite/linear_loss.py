@@ -33,6 +33,12 @@ def linear(trial: Trial, dtype: torch.dtype, N: int, K: int, V: int, biased: boo
     trial.compare_gradients(linear_cross_entropy, x, weight, target, **options)
 
 
+def nearly_all_smoothing(trial: Trial) -> None:
+    """With even logits, the target's gradient is then 1 - smoothing."""
+    x, weight, target = inputs(trial, FP32, 3, 8, 2000)
+    trial.compare_gradients(linear_cross_entropy, x / 300, weight, target, label_smoothing=0.99)
+
+
 def far_logits(trial: Trial, dtype: torch.dtype) -> None:
     """Some rows are certain and some are wrong by hundreds, all lie far from zero, and a tile of classes is barred."""
     x, weight, target = inputs(trial, dtype, 30, 24, 600)
@@ -117,6 +123,7 @@ CASES = Cases("softmax")
 CASES.add(linear, dtype=BF16, N=270, K=72, V=301)
 CASES.add(far_logits, dtype=BF16)
 CASES.add(linear_nothing)
+CASES.add(nearly_all_smoothing)
 CASES.add(linear_wrong_targets, dtype=BF16)
 CASES.add(small_terms, dtype=BF16)
 CASES.add(linear_views)

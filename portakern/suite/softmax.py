@@ -151,6 +151,12 @@ def wrong_targets(trial: Trial) -> None:
     require_equal(gradient.isnan().all(1), trial.tensor([False, True, True, True, False], torch.bool))
 
 
+def loss_that_is_nearly_all_smoothing(trial: Trial) -> None:
+    """The target's gradient is then 1 - smoothing, of which a smoothing rounded to fp32 leaves few bits."""
+    logits, target = trial.normal(3, 4000, dtype=FP32) / 100, trial.integers(3, low=0, high=3999, dtype=torch.int64)
+    trial.compare_gradients(cross_entropy, logits, target, reduction="sum", label_smoothing=0.99)
+
+
 def loss_of_offset_logits(trial: Trial) -> None:
     logits, target = trial.normal(6, 1000, dtype=FP32) + 1e5, trial.integers(6, low=0, high=999, dtype=torch.int32)
     trial.compare_gradients(cross_entropy, logits, target, reduction="none", label_smoothing=0.2)
@@ -184,6 +190,7 @@ CASES.add(empty_and_scalar)
 CASES.add(loss, dtype=FP16, N=4, V=50257, index=torch.int32, label_smoothing=0.1, reduction="sum", ignore_index=5)
 CASES.add(loss, dtype=BF16, N=300, V=301)
 CASES.add(loss_of_nothing)
+CASES.add(loss_that_is_nearly_all_smoothing)
 CASES.add(wrong_targets)
 
 for _dtype, _width in itertools.product(FLOATS, (*_WIDTHS, 33, 8201, 128256)):

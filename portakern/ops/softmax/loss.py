@@ -60,13 +60,16 @@ def check_classes(target: torch.Tensor, ignore_index: int, classes: int) -> None
     checks.values_within("target", target.long().masked_fill(target == ignore_index, 0), 0, classes - 1)
 
 
+def _labels(target: Any, ignored: int, smoothing: float) -> dict[str, Any]:
+    return {"targets": target, "ignored": ignored, "smoothing": smoothing, "confidence": 1 - smoothing}
+
+
 def forward(plan: Plan, logits: Any, target: Any, ignored: int, reduction: str, smoothing: float) -> tuple[Any, ...]:
     """The loss, the count of the rows in it, and each row's statistics."""
     rows = len(logits)
     losses, counts, statistics = (plan.empty(shape, torch.float32) for shape in ((rows,), (rows,), (rows, 2)))
     if rows:
-        others = {"targets": target, "ignored": ignored, "smoothing": smoothing}
-        others |= {"losses": losses, "counts": counts, "statistics": statistics}
+        others = _labels(target, ignored, smoothing) | {"losses": losses, "counts": counts, "statistics": statistics}
         sweep.launch(plan, "loss", (logits, None, None), 1, others, {"target": target.dtype, "smoothed": smoothing > 0})
     return *reduced(plan, losses, counts, reduction), statistics
 
@@ -95,7 +98,7 @@ def backward(
 ) -> torch.Tensor:
     gradient = plan.empty(logits.shape, logits.dtype)
     if gradient.numel():
-        others = {"targets": target, "ignored": ignored, "smoothing": smoothing, "statistics": statistics}
+        others = _labels(target, ignored, smoothing) | {"statistics": statistics}
         others |= {"upstream": upstream.expand(len(logits)), "count": count}
         operands = (logits, None, gradient)
         sweep.launch(plan, "loss_backward", operands, 1, others, {"target": target.dtype}, summarises=False)

@@ -107,6 +107,7 @@ class _Steps:
             **chunk.fields(), order=self.order[chunk.first :], cols=self.cols, chosen=self.chosen,
             statistics=self.statistics, classes=len(self.weight), averages=options.averages,
             depth=self.weight_tiles.depth, softcap=options.softcap, smoothing=options.smoothing,
+            confidence=1 - options.smoothing,
             gain=_HALF_GAIN if self.dtype == torch.float16 and upstream is None else 1.0, upstream=upstream,
             losses=losses, counts=counts, terms=self.terms if any(wanted) else None,
             rows=self.rows if wanted[1] else None, scales=self.scales, grid=chunk.size,
