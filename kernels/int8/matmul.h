@@ -60,7 +60,7 @@ template <class C> struct Matmul {
         const auto to = C::swapped ? out.from(job.col, job.row) : out.from(job.row, job.col);
         epilogue.write(team, shared.columns, to, sums);
       };
-      // If the path with no steps joined the other, NVIDIA's assembler would here wait after every product.
+      // If the path with no steps joined the other, an assembler would here wait after every product.
       if constexpr (C::swapped && pk::is_same<typename C::Output, pk::int32>)
         if (job.steps <= 0) return write(typename Product::Sums{});
       write(multiply());
