@@ -75,6 +75,7 @@ using Multiplier = WaveMultiplier;
 }
 #endif
 
+#include "pk/team_writer.h"
 #include "pk/team.h"
 #include "pk/source.h"
 #include "pk/ring.h"

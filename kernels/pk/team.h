@@ -10,6 +10,8 @@ template <int Waves> struct alignas(Atom::writes_directly ? 1 : 1024) TeamScratc
 
 template <int WaveRows, int WaveCols = 1> class Team {
   using Engine = Multiplier<WaveRows, WaveCols>;
+  using Writer = detail::TeamWriter<Team>;
+  friend Writer;
 
   template <int Size, int Waves> struct Share {
     static_assert(Size % (16 * Waves) == 0, "each wave takes a multiple of 16 rows and columns");
@@ -239,8 +241,9 @@ template <int WaveRows, int WaveCols = 1> class Team {
   // Writes f(element, Position) to global memory.
   template <class ViewType, class Acc, class F> PK_DEVICE void write(const ViewType& to, const Acc& tile, F f) const {
     // One test for the whole tile keeps the usual case's code together, and so quick to fetch.
-    if constexpr (is_in_vectors<ViewType>) write_as<true>(to, tile, f);
-    else to.is_vectorised() ? write_as<true>(to, tile, f) : write_as<false>(to, tile, f);
+    if constexpr (is_in_vectors<ViewType>) Writer::template write_as<true>(*this, to, tile, f);
+    else if (to.is_vectorised()) Writer::template write_as<true>(*this, to, tile, f);
+    else Writer::template write_as<false>(*this, to, tile, f);
   }
 
   template <class ViewType, class Acc> PK_DEVICE void write(const ViewType& to, const Acc& tile) const {
@@ -252,7 +255,7 @@ template <int WaveRows, int WaveCols = 1> class Team {
     using T = Plain<decltype(*to.data)>;
     static_assert(!Acc::is_sums, "Sums cannot be transposed");
     if constexpr (!Atom::writes_directly)
-      if (to.is_vectorised()) return write_transposed_staged(to, tile);
+      if (to.is_vectorised()) return Writer::write_transposed_staged(*this, to, tile);
     for_each(tile, [&](auto x, Position at) {
       if (at.col < to.rows && at.row < to.cols) *to.at(at.col, at.row) = convert<T>(x);
     });
@@ -336,103 +339,6 @@ template <int WaveRows, int WaveCols = 1> class Team {
       T* address = to.at(row, col, atom().row(e), atom().col(e));
       if constexpr (run == 1) detail::note_access(address, sizeof(T), true), *address = convert<T>(element(e));
       else store_vector(address, Vector<T, run>::of([&](int n) { return element(e + n); }));
-    }
-  }
-
-  template <bool Vectorised, class ViewType, class Acc, class F>
-  PK_DEVICE void write_as(const ViewType& to, const Acc& tile, F f) const {
-    if constexpr (Atom::writes_directly || Acc::weave > 1) write_directly<Vectorised>(to, tile, f);
-    else write_staged<Vectorised>(to, tile, f);
-  }
-
-  // For an atom whose lanes each have one row of a block.
-  template <bool Vectorised, class ViewType, class Acc, class F>
-  PK_DEVICE void write_directly(const ViewType& to, const Acc& tile, F f) const {
-    using T = Plain<decltype(*to.at(0, 0))>;
-    constexpr int weave = Acc::weave, run = min(weave * Atom::run, vector_size<T>), in_group = weave * Atom::elements;
-    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i) {
-      const Team me = afresh();
-      const Position corner = me.template position<Acc>(i, 0, 0);
-      const auto mine = to.from(corner.row, corner.col);
-      T* const row = mine.at(0, 0);
-      PK_UNROLL for (int first = 0; first < Acc::col_blocks * Atom::elements; first += run) {
-        const int group = first / in_group * weave, within = first % in_group;
-        const int col = me.template position<Acc>(i, group + within % weave, within / weave).col - corner.col;
-        const auto values = Vector<T, run>::of([&](int n) {
-          const int j = group + (within + n) % weave, e = (within + n) / weave;
-          return f(tile.x[i][j][e], me.template position<Acc>(i, j, e));
-        });
-        if (Vectorised && mine.rows > 0 && col < mine.cols) store_vector(row + col, values);
-        PK_UNROLL for (int n = 0; n < run; ++n)
-          if (!Vectorised && mine.rows > 0 && col + n < mine.cols) row[col + n] = values[n];
-      }
-    }
-  }
-
-  // By way of the scratch, so that whole lines go out: from block column First on, in the widest spans that it holds.
-  template <bool Vectorised, int First = 0, class ViewType, class Acc, class F>
-  PK_DEVICE void write_staged(const ViewType& to, const Acc& tile, F f) const {
-    using T = Plain<decltype(*to.at(0, 0))>;
-    constexpr int left = Acc::col_blocks - First, most = 8 / sizeof(T);
-    constexpr int span = left >= most ? most : left >= 4 ? 4 : left >= 2 ? 2 : 1;
-    using Staged = detail::SwizzledTile<T, 16, 16 * span, detail::Swizzle<Atom::block_grain<T>>>;
-    auto& staged = *reinterpret_cast<Staged*>(scratch_);
-    const Placement place = placement<Acc>();
-    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i) {
-      const Team me = afresh();
-      PK_UNROLL for (int j = First; j < First + span; ++j)
-        me.store_block(staged, 0, 16 * (j - First),
-                       [&](int e) { return f(tile.x[i][j][e], me.template position<Acc>(i, j, e)); });
-      sync_wave();
-      me.template copy_out<Vectorised>(to.from(place.row + i * place.row_step, place.col + 16 * First), staged);
-      sync_wave();
-    }
-    if constexpr (span < left) write_staged<Vectorised, First + span>(to, tile, f);
-  }
-
-  // The scratch takes as many blocks as it can, one under another.
-  template <class T, class Acc> PK_DEVICE void write_transposed_staged(const View<T>& to, const Acc& tile) const {
-    constexpr int span = power_of_two_in(Acc::col_blocks, 8 / sizeof(T)), per_row = 16 / vector_size<T>;
-    constexpr int at_once = wave_size / per_row, passes = ceil_div(16 * span, at_once);
-    using Staged = detail::SwizzledTile<T, 16 * span, 16, detail::Swizzle<16>>;
-    auto& staged = *reinterpret_cast<Staged*>(scratch_);
-    const Placement place = placement<Acc>();
-    PK_UNROLL for (int i = 0; i < Acc::row_blocks; ++i)
-      PK_UNROLL for (int first = 0; first < Acc::col_blocks; first += span) {
-        const Team me = afresh();
-        PK_UNROLL for (int j = 0; j < span; ++j) me.engine_.store_transposed(staged, 16 * j, 0, tile.x[i][first + j]);
-        sync_wave();
-        const int row = me.lane_ / per_row, col = me.lane_ % per_row * vector_size<T>;
-        Vector<T, vector_size<T>> vectors[passes];
-        PK_UNROLL for (int n = 0; n < passes; ++n)
-          vectors[n] = load_vector<vector_size<T>>(staged.at((n * at_once + row) % Staged::rows, col));
-        auto mine = to.from(place.col + 16 * first + row, place.row + i * place.row_step + col);
-        PK_UNROLL for (int n = 0; n < passes; ++n, mine.skip_rows(at_once))
-          if (mine.rows > 0 && mine.cols > 0 && (at_once <= Staged::rows || row < Staged::rows))
-            detail::store_global(mine.at(0, 0), vectors[n]);
-        sync_wave();
-      }
-  }
-
-  template <bool Vectorised, class ViewType, class Staged>
-  PK_DEVICE void copy_out(const ViewType& to, const Staged& staged) const {
-    using T = typename Staged::Element;
-    constexpr int per_row = Staged::cols / vector_size<T>;
-    if constexpr (Vectorised) {
-      constexpr int at_once = wave_size / per_row, passes = ceil_div(16, at_once);
-      const int row = lane_ / per_row, col = lane_ % per_row * vector_size<T>;
-      Vector<T, vector_size<T>> vectors[passes];  // all are loaded first, so that no store waits for its own
-      PK_UNROLL for (int n = 0; n < passes; ++n)
-        vectors[n] = detail::load_runs<Staged>([&](int e) { return staged.at((n * at_once + row) % 16, col + e); });
-      auto mine = to.from(row, col);
-      PK_UNROLL for (int n = 0; n < passes; ++n, mine.skip_rows(at_once))
-        if (mine.rows > 0 && mine.cols > 0 && (at_once <= 16 || row < 16))
-          detail::store_global(mine.at(0, 0), vectors[n]);
-    } else {
-      PK_ROLLED for (int i = lane_; i < 16 * Staged::cols; i += wave_size) {
-        const int row = i / Staged::cols, col = i % Staged::cols;
-        if (row < to.rows && col < to.cols) *to.at(row, col) = *staged.at(row, col);
-      }
     }
   }
 
