@@ -3,19 +3,24 @@
 #
 #   ci/evidence.sh FOLDER [REPORT]...
 #
-# The reports stay in FOLDER. Further ones, of `portakern matrix --save` on other machines, join the table of targets.
-# It uses the Python that is active, which needs portakern with its GPU's extra, and `transformers`, `fla` and `plot`.
+# The reports stay in FOLDER. With none given, the matrix also compiles for and emulates every other target. Otherwise
+# those rows come from the given reports, which `portakern matrix --save` wrote on other machines.
+# It uses the Python that is active, which needs portakern with its GPU's extra, `transformers`, `gguf`, `fla` and `plot`.
 set -eu
 [ $# -ge 1 ] || { echo "usage: ci/evidence.sh FOLDER [REPORT]..." >&2; exit 2; }
 root=$(dirname "$0")/.. out=$1
 shift
 mkdir -p "$out"
 
-python -m portakern matrix --save "$out/matrix.json"
+python -m portakern matrix ${1:+--target gpu} --save "$out/matrix.json"
 python -m portakern matrix --merge "$out/matrix.json" "$@" --page "$root/docs/targets.md"
 python -m portakern bench --save "$out/bench.json"
-python -m portakern bench --sweep 100 --save "$out/sweep.json"
-python "$root/ci/first_calls.py" > "$out/first_calls.md"
-python "$root/ci/delta_rule_errors.py" > "$out/delta_rule_errors.md"
-python "$root/ci/figures.py" "$out/bench.json" --sweep "$out/sweep.json" \
-  --printed "$out/first_calls.md" "$out/delta_rule_errors.md"
+# FLA and FA-4 would compile for most shapes, and FLA is the delta rule's only peer.
+python -m portakern bench --sweep 100 --op attention --op softmax --op int8 --op inverse --without FLA --without FA-4 \
+  --save "$out/sweep.json"
+set --
+for table in first_calls first_generation delta_rule_errors; do
+  python "$root/ci/$table.py" > "$out/$table.md"
+  set -- "$@" "$out/$table.md"
+done
+python "$root/ci/figures.py" "$out/bench.json" --sweep "$out/sweep.json" --printed "$@"

@@ -22,8 +22,9 @@ python -c "import sys, torch; sys.exit(not torch.cuda.is_available())" || fail "
 export PYTHONPATH=$PWD/tests/support${PYTHONPATH:+:$PYTHONPATH}
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 
-# Larger cases would take too long under racecheck.
-groups=("test_hardware and quick and "{auto,mma,alias,no_async} "cuda and "{test_properties,wrong_indices,meta_results})
+# The quick cases launch every kernel, and larger ones would take too long under racecheck.
+groups=("test_hardware["{auto,mma,mma_tma,alias,no_async,amd_schedule}-quick)
+groups+=("cuda and "{test_properties,wrong_indices,meta_results})
 files=(tests/suite/test_suite.py tests/ops/test_{properties,wrong_indices,torch_ops}.py)
 tests=(python -m pytest -p bare_trials -p no:cacheprovider -q "${files[@]}")
 

@@ -49,7 +49,7 @@ def forward(device: torch.device, B: int, T: int, H: int, D: int = 128, dtype: t
     truth, baseline = (reference.gated_delta_rule(*x) for x in (widened(start), start))
     return Contest(
         lambda: gated_delta_rule(*given), {"FLA": lambda: _fla("chunk_gated_delta_rule", *given)},
-        lambda out: error_share(_start(out), truth, baseline), _operations(B, T, H, D),
+        lambda out: error_share(_start(out), truth, baseline), _operations(B, T, H, D), weighs=True,
     )  # fmt: skip
 
 

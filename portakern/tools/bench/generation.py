@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import tempfile
 import time
 from pathlib import Path
@@ -24,7 +25,7 @@ LLAMA_3_8B = {
     "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
     "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192,
 }  # fmt: skip
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # it plans each length
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # it plans each length
 
 
 class Generated(NamedTuple):
@@ -87,6 +88,7 @@ def contest(
     **options: Any,
 ) -> Contest:  # fmt: skip
     """Judged by the last token's logits. Rounding to int8 is part of the baseline, by `pk.reference`."""
+    gc.collect()  # a compiled model refers to itself, so the last row's would still fill the GPU
     stock, ids = llama(device, sizes), torch.randint(1, sizes["vocab_size"], (1, prompt + tokens), device=device)
     ours = from_file(stock, sizes) if weights == "Q4_K_M" else converted(stock, weights == "int8")
 
@@ -98,7 +100,7 @@ def contest(
     truth, baseline = last_logits(copy.deepcopy(stock).float()), last_logits(with_twins(ours))
 
     def generating(model: Any) -> Call:
-        return sdpa_kernel(_WITHOUT_CUDNN)(functools.partial(generate, model, ids, prompt, **options))
+        return sdpa_kernel(WITHOUT_CUDNN)(functools.partial(generate, model, ids, prompt, **options))
 
     def timer(call: Call, _: torch.device) -> float:
         return call().microseconds

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import statistics
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -39,6 +39,18 @@ class Row:
     table: str
     shape: str
     set_up: Callable[[torch.device], Contest]
+
+    def without(self, peers: Collection[str]) -> Row:
+        """Peers are named in any case."""
+        unwanted = {name.casefold() for name in peers}
+
+        def set_up(device: torch.device) -> Contest:
+            contest = self.set_up(device)
+            return replace(
+                contest, peers={n: call for n, call in contest.peers.items() if n.casefold() not in unwanted}
+            )
+
+        return replace(self, set_up=set_up)
 
 
 SetUp = Callable[[torch.device], Contest]
@@ -93,7 +105,7 @@ def measure(row: Row, device: torch.device) -> Result:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
                     peer_times[name].append(contest.timer(contest.peers[name], device))
-            except (ImportError, RuntimeError, AssertionError) as refusal:
+            except Exception as refusal:  # each library has its own way to say no
                 result.skipped_peers[name] = _first_line(refusal)
                 del peer_times[name]
 

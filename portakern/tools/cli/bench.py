@@ -24,6 +24,10 @@ ModelsOption = Annotated[
 SweepOption = Annotated[
     int, typer.Option("--sweep", min=0, help="Time that many seeded random shapes for each op, and list the cliffs.")
 ]
+WithoutOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PEER", help="Leave out a peer, such as FLA or FA-4, which compile for each new shape."),
+]
 TuneOption = Annotated[
     bool, typer.Option("--tune", help="Time other tiles for attention and int8 instead, and remember the winners.")
 ]
@@ -96,6 +100,7 @@ def command(
     plot_file: PlotOption = None,
     tunes: TuneOption = False,
     shapes: SweepOption = 0,
+    without: WithoutOption = None,
     save: SaveOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -103,7 +108,7 @@ def command(
     if plot_file and (plot_file.suffix.lower() not in (".png", ".svg", ".pdf") or not plot_file.parent.is_dir()):
         raise typer.BadParameter("must be a .png, .svg or .pdf file in a folder that exists", param_hint="--plot")
     workloads = [workload for op in common.chosen_ops(ops) for workload in tune.WORKLOADS.get(op, ())]
-    if tunes and (models or plot_file or shapes or save or not workloads):
+    if tunes and (models or plot_file or shapes or without or save or not workloads):
         raise typer.BadParameter("takes only --json, and an --op of attention or int8", param_hint="--tune")
     if shapes and models:
         raise typer.BadParameter("draws shapes for ops, so it takes no --models", param_hint="--sweep")
@@ -119,7 +124,9 @@ def command(
         return run_tuning(workloads, device, as_json)
     figure = plot_file and plot.new_figure()
     rows = [row for op in common.chosen_ops(ops) for row in sweep.rows(op, shapes)] or chosen_rows(ops, models)
-    progress = track(rows, "timing", console=Console(stderr=True), transient=True)
+    progress = track(
+        [row.without(without or ()) for row in rows], "timing", console=Console(stderr=True), transient=True
+    )
     results = saved.measure_into(save, progress, device) if save else saved.measure_all(progress, device)
     site = dispatch.site_of(device)
 

@@ -28,6 +28,13 @@ def test_sides_take_turns_and_have_their_medians():
     assert (result.microseconds, result.speedups) == (3, {"peer": 2})
 
 
+def test_a_peer_may_refuse_or_be_left_out():
+    peers = {"torch": int, "FA-4": lambda: int("D80"), "FLA": pytest.fail}
+    row = measure.Row("table", "shape", lambda _: measure.Contest(int, peers, lambda _: 0))
+    result = measure.measure(row.without(["fla"]), CPU)
+    assert (list(result.speedups), list(result.skipped_peers)) == (["torch"], ["FA-4"])
+
+
 def test_rows_are_checked_timed_and_drawn(tmp_path):
     set_ups = [
         lambda device: bench.attention.forward(device, 1, 2, 1, 40, 128, causal=True),
