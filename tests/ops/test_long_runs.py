@@ -15,6 +15,9 @@ from op_calls import CALLS, Call, both_passes, normal
 
 import portakern as pk
 from portakern.ops import op
+from portakern.ops.plan import Plan
+from portakern.runtime import settings, targets
+from portakern.runtime.drivers.dry import DryDevice
 
 ROUNDS = 5
 SCORES = Call(pk.softmax, lambda T: [normal(3, T)], (0,))  # here the length is that of a row
@@ -27,6 +30,12 @@ class _HeapFigures(ctypes.Structure):  # glibc's mallinfo2
 
 def all_plans():
     return [found.plans for found in gc.get_objects() if type(found) is op.Op]
+
+
+def warm_up_lengths(longest):
+    """A length chooses its kernel by the range that it is in, and by whether rows are whole vectors."""
+    near_powers = (2**power + odd for power in range(longest.bit_length()) for odd in (0, 1, 8))
+    return sorted({*near_powers, *range(16, min(longest, 384) + 1, 16)})
 
 
 def holdings(device):
@@ -60,9 +69,8 @@ def test_changing_lengths(device, monkeypatch, request):
                 inputs = call.inputs(draw.randint(1, longest), device, seed=None, learning=draw.random() < 0.25)
             both_passes(call, inputs)
 
-    # A length chooses its kernel by the range that it is in, and by whether rows are whole vectors.
-    for call, power, odd in itertools.product(calls, range(longest.bit_length()), (0, 1, 8)):
-        both_passes(call, call.inputs(2**power + odd, device, learning=True))
+    for call, length in itertools.product(calls, warm_up_lengths(longest)):
+        both_passes(call, call.inputs(length, device, learning=True))
     monkeypatch.setattr(
         pk.Kernel, "build", lambda kernel, *_: pytest.fail(f"it compiled {kernel.name} {kernel.defines}")
     )
@@ -76,6 +84,26 @@ def test_changing_lengths(device, monkeypatch, request):
     # Each bound is under what one block, or the smallest allocation, for each call would come to in the quick mode.
     allowed = {"Python blocks": 500, "open files": 0, "mappings": 20, "heap bytes": 30000, "device bytes": 0}
     assert {name: value for name, value in growth.items() if value > allowed[name]} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "multiprocessors"), [("sm_90a", 132), ("gfx942", 304)])
+def test_the_warm_up_meets_every_kernel_that_a_gpu_would_choose(target, multiprocessors, monkeypatch):
+    gpu, launched = DryDevice(targets.find(target), None, multiprocessors, 1024), set()
+    monkeypatch.setattr(Plan, "launch", lambda plan, kernel, /, **_: launched.add(kernel))
+
+    def kernels(call, lengths):
+        launched.clear()
+        for found in plans:
+            found.clear()
+        for length in lengths:
+            both_passes(call, call.inputs(length, "cpu", seed=None, learning=True))
+        return {kernel.source for kernel in launched}
+
+    plans, others = all_plans(), [*range(3, 400, 11), 700, 1500, 3000]
+    with settings.override(device=gpu):
+        for call in (*CALLS.values(), SCORES):
+            assert set() < kernels(call, others) <= kernels(call, warm_up_lengths(4096))
 
 
 def test_the_number_of_plans_has_a_limit(monkeypatch):
@@ -120,7 +148,7 @@ def test_a_plan_keeps_no_tensor(name, device):
     gc.disable()
     try:
         # New settings make new plans. Autograd's own thread would let go of the gradients a moment after they return.
-        with pk.runtime.settings.override(allocate=allocate), torch.autograd.set_multithreading_enabled(False):
+        with settings.override(allocate=allocate), torch.autograd.set_multithreading_enabled(False):
             inputs = CALLS[name].inputs(21, device, learning=True)
             made += map(weakref.ref, inputs)
             both_passes(CALLS[name], inputs)
