@@ -3,8 +3,10 @@
 #
 #   ci/evidence.sh FOLDER [REPORT]...
 #
-# The reports stay in FOLDER. With none given, the matrix also compiles for and emulates every other target. Otherwise
-# those rows come from the given reports, which `portakern matrix --save` wrote on other machines.
+# The reports stay in FOLDER, and a run that was cut short goes on from those that are there. With no REPORT, the matrix
+# also compiles for and emulates every other target. Otherwise those rows come from the given reports, which
+# `portakern matrix --save` wrote on other machines.
+#
 # It uses the Python that is active, which needs portakern with its GPU's extra, `transformers`, `gguf`, `fla` and `plot`.
 set -eu
 [ $# -ge 1 ] || { echo "usage: ci/evidence.sh FOLDER [REPORT]..." >&2; exit 2; }
@@ -12,15 +14,38 @@ root=$(dirname "$0")/.. out=$1
 shift
 mkdir -p "$out"
 
-python -m portakern matrix ${1:+--target gpu} --save "$out/matrix.json"
-python -m portakern matrix --merge "$out/matrix.json" "$@" --page "$root/docs/targets.md"
-python -m portakern bench --save "$out/bench.json"
-# FLA and FA-4 would compile for most shapes, and FLA is the delta rule's only peer.
-python -m portakern bench --sweep 100 --op attention --op softmax --op int8 --op inverse --without FLA --without FA-4 \
-  --save "$out/sweep.json"
-set --
-for table in first_calls first_generation delta_rule_errors; do
-  python "$root/ci/$table.py" > "$out/$table.md"
-  set -- "$@" "$out/$table.md"
+gpu=$(python -c "import torch; print(torch.cuda.get_device_name())")
+code=$(cd "$root" && find portakern kernels backends -type f ! -name '*.pyc' | LC_ALL=C sort | xargs cat | cksum)
+[ -e "$out/origin" ] || echo "$gpu, $code" > "$out/origin"
+if [ "$(cat "$out/origin")" != "$gpu, $code" ]; then
+  echo "evidence.sh: $out has reports of other code or another GPU: name a new folder." >&2
+  exit 2
+fi
+
+# A report gets its name only once it is whole and has passed.
+saved() {
+  report=$out/$1.json
+  shift
+  [ ! -e "$report" ] || return 0
+  python -m portakern "$@" --save "$report.part"
+  mv "$report.part" "$report"
+}
+printed() {
+  [ ! -e "$out/$1.md" ] || return 0
+  python "$root/ci/$1.py" > "$out/$1.part"
+  mv "$out/$1.part" "$out/$1.md"
+}
+
+saved matrix matrix ${1:+--target gpu}
+for op in $(python -c "from portakern.ops import FAMILIES; print(*FAMILIES)"); do
+  saved "bench-$op" bench --op "$op"
+  # FLA and FA-4 would compile for most shapes, and FLA is the delta rule's only peer.
+  [ "$op" = delta_rule ] || saved "sweep-$op" bench --op "$op" --sweep 100 --without FLA --without FA-4
 done
-python "$root/ci/figures.py" "$out/bench.json" --sweep "$out/sweep.json" --printed "$@"
+saved bench-models bench --models
+printed first_calls
+printed first_generation
+printed delta_rule_errors
+
+python -m portakern matrix --merge "$out/matrix.json" "$@" --page "$root/docs/targets.md"
+python "$root/ci/figures.py" "$out"/bench-*.json --sweep "$out"/sweep-*.json --printed "$out"/*.md
