@@ -1,6 +1,7 @@
 """Rewrites the manual's tables of speeds, and its plots, from reports of `portakern bench --save`.
 
-A comment above a table says what goes in it. Names are the benchmark's tables; one that no report has stays as it is.
+A comment above a table says what goes in it. Names are the benchmark's tables; one that the reports lack a row of
+stays as it is, and so does a plot.
 
     <!-- times: name; name -->     each shape's time and rate, and its ratio to each peer
     <!-- ratios: name; name -->    a row for each name, with each shape's ratio to its first peer
@@ -20,6 +21,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from portakern.runtime import files
+from portakern.tools import bench
 from portakern.tools.bench import plot, sweep
 from portakern.tools.bench.measure import Result
 
@@ -45,7 +47,7 @@ UNLIKE_ROWS = ("host time", "Llama 3 8B generation")  # tables whose mean would 
 Tables = dict[str, list[Result]]
 
 
-def read(paths: Iterable[Path]) -> tuple[Tables, str]:
+def read(paths: Iterable[Path], is_sweep: bool = False) -> tuple[Tables, str]:
     """The rows by table, and the GPU. A later report's row replaces an earlier one's."""
     rows, gpus = {}, set()
     for path in paths:
@@ -58,9 +60,10 @@ def read(paths: Iterable[Path]) -> tuple[Tables, str]:
             rows[result.table, result.shape] = result
     if len(gpus) > 1:
         raise SystemExit(f"the reports are from different GPUs: {', '.join(sorted(gpus))}")
+    partial = {row.table for own in bench.ROWS.values() for row in own if (row.table, row.shape) not in rows}
     tables: Tables = {}
     for result in rows.values():
-        if not result.skipped:
+        if not result.skipped and (is_sweep or result.table not in partial):
             tables.setdefault(result.table, []).append(result)
     return tables, "".join(gpus)
 
@@ -152,7 +155,7 @@ def main() -> None:
     parser.add_argument("--printed", nargs="*", type=Path, default=[])
     given = parser.parse_args()
     printed = {path.stem: path.read_text() for path in given.printed}
-    (tables, gpu), (sweeps, _) = read(given.reports), read(given.sweep)
+    (tables, gpu), (sweeps, _) = read(given.reports), read(given.sweep, is_sweep=True)
 
     def rewritten(marked: re.Match[str]) -> str:
         comment, kind, names, old = marked[1], marked[2], marked[3].split("; "), marked[4]
@@ -165,7 +168,7 @@ def main() -> None:
                 return comment + types(tables, old)
             return comment + (times if kind == "times" else ratios)(tables, names)
         except KeyError as lacking:
-            print(f"no report has {lacking}, so its table stays")
+            print(f"the reports lack some of {lacking}, so its table stays")
             return marked[0]
 
     def relinked(link: re.Match[str]) -> str:
@@ -175,7 +178,8 @@ def main() -> None:
     for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
         if (text := LINKED.sub(relinked, MARKED.sub(rewritten, old := page.read_text()))) != old:
             files.write(page, text)
-    draw_headlines(tables, gpu)
+    if all(name.partition(": ")[0] in tables for name, _ in HEADLINES):
+        draw_headlines(tables, gpu)
     if widths := tables.get("softmax of 256 MiB, by width"):
         plot.save(plot.new_figure(), widths, gpu, DOCS / "softmax-widths.png")
 
