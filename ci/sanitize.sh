@@ -32,9 +32,8 @@ sanitized() {
   # torch's allocator would put many tensors in one allocation, inside which memcheck sees no fault.
   [ "$tool" != memcheck ] || export PYTORCH_NO_CUDA_MEMORY_CACHING=1
   # The drivers try some calls that may fail, such as one on a thread with no context yet. The kernels that are left
-  # out are torch's, whose names are mangled, and cuBLAS's.
-  compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 \
-    --kernel-name-exclude kns=_Z --kernel-name-exclude kns=nvjet "$@" 2>&1 |
+  # out are torch's, whose names are mangled. cuBLAS's must stay in, or they fault under racecheck.
+  compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 --kernel-name-exclude kns=_Z "$@" 2>&1 |
     sed --unbuffered "s/^/$tool, ${*: -1}: /"
 }
 
