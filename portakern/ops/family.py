@@ -29,7 +29,9 @@ class Example(NamedTuple):
     products: Literal["best", "any"] = "best"  # teams of one wave cannot use the best instruction
 
     def kernel_for(self, target: Target) -> Kernel:
-        return next(kernel for kernel in kernels_of(self.call, Gpu(target)) if kernel.name == self.kernel)
+        """The example must be one that keeps the target's own lowering."""
+        launched = kernels_of(self.call, Gpu(target))
+        return next(kernel for kernel, lowering in launched if (kernel.name, lowering) == (self.kernel, target))
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,8 @@ class Gpu(NamedTuple):
     cache_bytes: int = 32 * KIB**2  # it orders jobs, and chooses no kernel
 
 
-def kernels_of(calls: Calls, gpu: Gpu) -> list[Kernel]:
-    """Those that the calls would launch there. Nothing is compiled."""
+def kernels_of(calls: Calls, gpu: Gpu) -> list[tuple[Kernel, Target]]:
+    """Those that the calls would launch there, each with its lowering. Nothing is compiled."""
     calls(survey := _Survey(gpu))
     return list(survey.kernels)
 
@@ -64,7 +66,7 @@ def kernels_of(calls: Calls, gpu: Gpu) -> list[Kernel]:
 class _Survey(Plan):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(Site(gpu, gpu.target, None), [])  # type: ignore[arg-type]
-        self.kernels: dict[Kernel, None] = {}
+        self.kernels: dict[tuple[Kernel, Target], None] = {}
 
     def launch(self, kernel: Kernel, /, **arguments: Any) -> None:
-        self.kernels[kernel] = None
+        self.kernels[kernel, self.site.target] = None

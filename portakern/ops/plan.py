@@ -5,10 +5,11 @@ A planner is ordinary code on tensors that have layouts but no memory. It may ta
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from portakern.runtime import launch
 from portakern.runtime.arguments import VECTOR_BYTES
 from portakern.runtime.dispatch import Site
 from portakern.runtime.kernel import Kernel, build_together
+from portakern.runtime.targets import Target
 
 _SMALL_BYTES = 2**20  # scratch tensors up to this size share one allocation, since each takes about a microsecond
 _SCRATCH_ALIGNMENT = 256
@@ -50,13 +52,19 @@ class Plan:
         self.site = site
         self._memories: dict[object, _Memory] = {}
         self._values: dict[str, Any] = {}
-        self._kernels: list[Kernel] = []
+        self._kernels: list[tuple[Kernel, Site]] = []
         self._writers: list[Callable[[], list[str]]] = []  # of the steps, which must wait for their kernels
         self._steps: list[list[str]] = [[]]
         self._new_frames: list[Callable[[], launch.Frame]] = []
         self._addressed: set[_Memory] = set()
         self.tensors = [None if x is None else self._noted(f"t{n}", _stand_in(x)) for n, x in enumerate(tensors)]
         self._starts = {id(mine): x.data_ptr() for mine, x in zip(self.tensors, tensors, strict=True) if x is not None}
+
+    def lowered_to(self, target: Target) -> Plan:
+        """The same plan, for launches that are better off with another lowering."""
+        view = copy.copy(self)
+        view.site = replace(self.site, target=target)
+        return view
 
     def is_front_of(self, part: torch.Tensor, whole: torch.Tensor) -> bool:
         """Whether one argument is the view `whole[..., :n]` of another. The op must name the two in `aliases`."""
@@ -72,7 +80,7 @@ class Plan:
         `varying` names parameters whose values, or shapes and strides, differ from call to call. Its function gives
         them as `Frame.vary` takes them, from the plan's tensors.
         """
-        self._kernels.append(kernel)
+        self._kernels.append((kernel, self.site))
         self._writers.append(functools.partial(self._launch_statements, kernel, varying, arguments))
 
     def call(self, function: Callable[..., Any], *tensors: torch.Tensor | None) -> Any:
@@ -89,7 +97,7 @@ class Plan:
 
     def finished(self, results: Any) -> Callable[..., Any]:
         """What carries the plan out, given tensors like its own. `results` is one of them, or a sequence."""
-        build_together(self._kernels, self.site)
+        build_together(self._kernels)
         for write in self._writers:
             self._end_step(write())
         self._writers.clear()

@@ -189,10 +189,10 @@ class Kernel:
                 self._built_ahead[key] = self.build(site.target, compiler)
 
 
-def build_together(kernels: Iterable[Kernel], site: dispatch.Site) -> None:
-    """Compiles side by side those that the site has yet to load, so that a first call waits only for the slowest."""
-    new = [kernel for kernel in dict.fromkeys(kernels) if (site.device, site.target) not in kernel._loaded]
-    for kernel in new[1:]:  # the caller's thread builds the first, and then waits at each one's lock
+def build_together(kernels: Iterable[tuple[Kernel, dispatch.Site]]) -> None:
+    """Compiles side by side those that are not loaded yet, so that a first call waits only for the slowest."""
+    new = [(kernel, at) for kernel, at in dict.fromkeys(kernels) if (at.device, at.target) not in kernel._loaded]
+    for kernel, site in new[1:]:  # the caller's thread builds the first, and then waits at each one's lock
         thread = threading.Thread(target=kernel._build_ahead, args=(site, site.device.compiler()))
         with suppress(RuntimeError):  # Python may refuse one, as after the main thread has ended
             thread.start()

@@ -48,8 +48,8 @@ def replay(device: DryDevice, call: records.Call) -> None:
 def make_usual_calls(device: DryDevice, op: str) -> None:
     with _building_for(device) as site:
         gpu = family.Gpu(site.target, device.multiprocessors, device.most_threads)
-        for kernel in family.kernels_of(FAMILIES[op].usual_calls, gpu):
-            device.images.add(kernel.build(site.target, device.compiler()).image)
+        for kernel, lowering in family.kernels_of(FAMILIES[op].usual_calls, gpu):
+            device.images.add(kernel.build(lowering, device.compiler()).image)
 
 
 @contextmanager

@@ -23,12 +23,14 @@ from typer.testing import CliRunner
 
 import portakern as pk
 from portakern.ops import family
+from portakern.ops.attention import family as attention_family
 from portakern.ops.int8 import family as int8_family
 from portakern.ops.inverse import family as inverse_family
 from portakern.ops.plan import Plan
-from portakern.runtime import cache, compilers, dispatch, sources, targets
+from portakern.runtime import cache, compilers, dispatch, settings, sources, targets
 from portakern.runtime.compilers import cxx, fingerprints
 from portakern.runtime.drivers import shared_objects
+from portakern.tools import warming
 from portakern.tools.cli import app
 
 BINARY = cache.Binary(b"\x7fELF" + bytes(100), "a log")
@@ -450,8 +452,23 @@ def test_warming_for_a_gpu_that_is_not_here(name, monkeypatch):
     compiler = require(lambda: compilers.native(target))
     assert command("warm", RECORD, "--target", name)["targets"][0]["kernels"] == 3 + (name == "gfx942")  # its self-test
     monkeypatch.setattr(type(compiler), "compile", lambda *_: pytest.fail("it compiled"))
-    forward, backward = family.kernels_of(inverse_family._both_passes(16), family.Gpu(target))
+    (forward, _), (backward, _) = family.kernels_of(inverse_family._both_passes(16), family.Gpu(target))
     assert forward.build(target, compiler).image and backward.build(target, compiler).image
+
+
+@pytest.mark.slow
+def test_the_usual_calls_are_warmed_with_the_lowerings_that_they_choose(monkeypatch):
+    """On Hopper, decode from a short cache does without the copy engine, and the calls after it do not."""
+    compiler = require(lambda: compilers.native(targets.find("sm_90a")))
+    for name, value in {"HALVES": [torch.bfloat16], "_HEADS": [(12, 12, 64)], "LENGTHS": [16, 4096]}.items():
+        monkeypatch.setattr(attention_family, name, value)
+    command("warm", "--op", "attention", "--target", "sm_90a", "--multiprocessors", 132)
+    monkeypatch.setattr(type(compiler), "compile", lambda *_: pytest.fail("it compiled"))
+    with settings.override(device=warming.like_absent(targets.find("sm_90a"), 132)):
+        for length in attention_family.LENGTHS:
+            x = torch.zeros(1, length, 12, 64, dtype=torch.bfloat16, requires_grad=True)
+            pk.attention(x[:, :1].detach(), x.detach(), x.detach().clone(), causal=True)
+            pk.attention(x, x.clone(), x.clone(), causal=True).backward(x.detach())
 
 
 @pytest.mark.parametrize(("N", "K"), [(1024, 4096), (4096, 14336), (576, 8960)])

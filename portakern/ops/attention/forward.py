@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -127,7 +126,8 @@ def attend(
     if site.target.copy == "tma" and (
         is_brief or tiling.suits_lone_waves(problem, problem.usual_queries * problem.group)
     ):
-        site = plan.site = replace(site, target=site.target.restricted("mma"))
+        plan = plan.lowered_to(site.target.restricted("mma"))
+        site = plan.site
     choice = Choice(problem, site.target, site.device.multiprocessors)
     tiles, splits, rows = choice.tiles, choice.splits, (problem.batch, problem.heads, problem.queries)
     jobs_per_head = choice.slots * splits * choice.jobs_across

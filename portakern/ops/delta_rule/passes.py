@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -109,8 +108,7 @@ class _Problem:
     """What all the kernels are told."""
 
     def __init__(self, plan: Plan, given: Inputs) -> None:
-        self.plan, self.given = plan, given
-        plan.site = replace(plan.site, target=tiling.exact_enough(plan.site.target, given.q.dtype))
+        self.plan, self.given = plan.lowered_to(tiling.exact_enough(plan.site.target, given.q.dtype)), given
         q, _, _, g, beta, _, offsets, scale, normalizes = given
         self.sequences, self.heads, self.D, self.Dv = given.state_shape
         self.parts = self.sequences + 2 * (offsets is not None)

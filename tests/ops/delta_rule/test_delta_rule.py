@@ -90,13 +90,13 @@ def test_only_the_inputs_are_kept_for_the_backward_pass():
 def test_every_head_size_has_tiles_in_48_kib(name):
     gpu = Gpu(targets.find(name).restricted(shared_limit=49152))
     for dtype, D, B in itertools.product(FLOATS[1:], (128, 256), (1, 8)):
-        sizes = [kernel.config.get("shared_bytes", 0) for kernel in kernels_of(layer(B, 4096, True, dtype, D), gpu)]
+        sizes = [kernel.config.get("shared_bytes", 0) for kernel, _ in kernels_of(layer(B, 4096, True, dtype, D), gpu)]
         assert 0 < max(sizes) <= 49152
 
 
 def test_few_sequences_are_solved_beforehand():
     def names(B):
-        return [kernel.name for kernel in kernels_of(layer(B, 4096), Gpu(targets.find("sm_90a")))]
+        return [kernel.name for kernel, _ in kernels_of(layer(B, 4096), Gpu(targets.find("sm_90a")))]
 
     assert (names(1), names(8)) == (["delta_rule_solve", "delta_rule_forward"], ["delta_rule_forward"])
 
@@ -122,7 +122,7 @@ def test_crowded_kernels_use_no_scratch(name, lowering, kernel, dtype, D):
 @pytest.mark.slow
 def test_a_crowded_scan_is_right():
     """The suite's quick cases have heads too small for one."""
-    (scan,) = kernels_of(layer(8, 4096, D=128), Gpu(targets.find("gfx1100")))
+    ((scan, _),) = kernels_of(layer(8, 4096, D=128), Gpu(targets.find("gfx1100")))
     assert scan.config["is_crowded"]
     with pk.config(emulate="gfx1100"):
         cases.dense(Trial(torch.device("cpu"), seed=0), T=40, H=4, D=128, Dv=128, learns=False)
