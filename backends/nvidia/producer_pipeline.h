@@ -147,6 +147,8 @@ template <class TeamType, class... Rings> class Pipeline {
       job_handover_.hand_back(round);
       await_earlier_kernels();
       work(bit_cast<Job>(job), team, Reader<Feed, I>{feed}...);
+      // An epilogue may leave the lanes apart. ptxas would then keep all of the next job out of the uniform registers.
+      sync_wave();
     }
   }
 

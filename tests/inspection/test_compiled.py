@@ -210,6 +210,19 @@ def test_a_product_of_few_rows_keeps_its_wgmma_in_flight(M, N, K, output):
     assert inspection.inspect_kernel(kernel, target, "best").problems == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "label"),
+    [("int8", "Q4_K, M=64"), ("int8", "scaled bf16, M=16"), ("delta_rule", "backward bf16 D=128, chunks")],
+)
+def test_an_epilogue_whose_lanes_part_leaves_the_next_job_uniform(op, label):
+    """Otherwise ptxas moves both words of each wgmma's descriptor into uniform registers, one R2UR at a time."""
+    target = require_inspection("sm_90a")
+    words = nvidia.instructions(ops.FAMILIES[op].examples[label].kernel_for(target).build(target).image)
+    moves, products = (sum(word.startswith(kind) for word in words) for kind in ("R2UR", FAMILIES["sm_90a"]))
+    assert moves < 2 * products
+
+
 def test_serialised_wgmma_is_found():
     source = """extern "C" __global__ void early(float* x, unsigned long a, unsigned long b) {
       float d[4] = {x[0], x[1], x[2], x[3]};
