@@ -112,8 +112,6 @@ template <class C> struct State {
 
   template <class Job> PK_DEVICE void store(Team& team, const ScanArgs<C>& args, const Job& job) {
     if (!args.last_state.data) return;
-    // A team that has to learn its positions would keep them from the load. A new one learns them again.
-    if constexpr (C::is_crowded) team = team.template subteam<Team>();
     for_each(team, args.last_state, job, [](float x, float* to, bool exists) {
       if (exists) *to = x;
     });

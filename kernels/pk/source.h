@@ -47,7 +47,6 @@ template <class SourceType, class Corners, class Gather = detail::NoGather, bool
   static constexpr int rank = SourceType::rank;
   static constexpr bool gathers = !is_same<Gather, detail::NoGather>, is_single = detail::is_once<Corners>;
   static constexpr bool may_end_early = MayEndEarly;
-  using Cut = Walk<SourceType, Corners, Gather, true>;
 
   const SourceType* source;
   int count;
@@ -57,8 +56,9 @@ template <class SourceType, class Corners, class Gather = detail::NoGather, bool
 
   PK_DEVICE Walk down(int tiles) const { return {source, tiles, {corner_of.first, Tile::rows, 0}, end_row, gather}; }
   PK_DEVICE Walk across(int tiles) const { return {source, tiles, {corner_of.first, 0, Tile::cols}, end_row, gather}; }
-  PK_DEVICE Cut before_row(int row) const { return {source, count, corner_of, min(end_row, row), gather}; }
-  PK_DEVICE operator Cut() const { return before_row(end_row); }
+  PK_DEVICE Walk<SourceType, Corners, Gather, true> before_row(int row) const {
+    return {source, count, corner_of, min(end_row, row), gather};
+  }
 
   // The first tile alone, or none. Knowing that, a pipeline leaves the ring out of the kernel's loop.
   PK_DEVICE Walk<SourceType, detail::Once<Corners>, Gather, MayEndEarly> once(bool wanted) const {
