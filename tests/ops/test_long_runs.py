@@ -15,8 +15,10 @@ from op_calls import CALLS, Call, both_passes, normal
 
 import portakern as pk
 from portakern.ops import op
+from portakern.ops.attention import forward as attention_forward
+from portakern.ops.int8 import product
 from portakern.ops.plan import Plan
-from portakern.runtime import settings, targets
+from portakern.runtime import launch, settings, targets
 from portakern.runtime.drivers.dry import DryDevice
 
 ROUNDS = 5
@@ -39,9 +41,12 @@ def warm_up_lengths(longest):
 
 
 def holdings(device):
-    """What the process holds beside its plans, whose number has a limit of its own."""
+    """What the process holds beside its plans and what it remembers of making them, which have limits of their own."""
     for found in all_plans():
         found.clear()
+    for remembering in (attention_forward._splits, product._choice, launch._maker):
+        assert remembering.cache_info().maxsize
+        remembering.cache_clear()
     gc.collect()
     torch.cuda.empty_cache()  # each segment that torch keeps for later has host memory and mappings too
     held = {
