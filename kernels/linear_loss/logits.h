@@ -72,8 +72,8 @@ template <class C> struct Logits {
     };
     const auto note = [&](Statistic which, const PerRow& values) {
       team.for_each_row(values, [&](pk::Position at) {
-        if (at.col == 0 && job.row + at.row < args.chunk.size)
-          *args.statistics.at(job.row + at.row, job.col / Shared::cols, int(which)) = values[at];
+        if (at.col == 0 && job.row + at.row < args.chunk.size)  // an address worked out early would be spilled
+          *args.statistics.at(pk::opaque(job.row) + at.row, job.col / Shared::cols, int(which)) = values[at];
       });
     };
 
