@@ -3,10 +3,12 @@
 import ctypes
 import gc
 import itertools
+import multiprocessing
 import os
 import random
 import sys
 import weakref
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -47,6 +49,7 @@ def holdings(device):
     for remembering in (attention_forward._splits, product._choice, launch._maker):
         assert remembering.cache_info().maxsize
         remembering.cache_clear()
+    sys._clear_type_cache()  # it keeps up to 4,096 names that C code has looked up
     gc.collect()
     torch.cuda.empty_cache()  # each segment that torch keeps for later has host memory and mappings too
     held = {
@@ -63,10 +66,12 @@ def holdings(device):
     return held
 
 
-@pytest.mark.slow
-def test_changing_lengths(device, monkeypatch, request):
-    count, longest = request.config.getoption("calls"), 4096 if device.type == "cuda" else 70
-    calls, draw = [*CALLS.values(), SCORES], random.Random(0)
+def growth_over(count, device):
+    """It needs a process of its own, since it leaves no kernel able to compile."""
+    calls, draw, longest = [*CALLS.values(), SCORES], random.Random(0), 4096 if device.type == "cuda" else 70
+
+    def refuse(kernel, *_):
+        raise AssertionError(f"it compiled {kernel.name} {kernel.defines}")
 
     def run(count):
         for call in itertools.islice(itertools.cycle(calls), count):
@@ -76,16 +81,23 @@ def test_changing_lengths(device, monkeypatch, request):
 
     for call, length in itertools.product(calls, warm_up_lengths(longest)):
         both_passes(call, call.inputs(length, device, learning=True))
-    monkeypatch.setattr(
-        pk.Kernel, "build", lambda kernel, *_: pytest.fail(f"it compiled {kernel.name} {kernel.defines}")
-    )
+    pk.Kernel.build = refuse
     # Allocators keep some of what a peak took. Equal rounds have equal peaks, so only a leak grows after the first.
     run(count // ROUNDS)
     before = holdings(device)
     for done in range(1, ROUNDS + 1):
         run(count // ROUNDS)
         growth = {name: value - before[name] for name, value in holdings(device).items()}
-        print(f"after {done * count // ROUNDS} calls: {growth}")
+        print(f"after {done * count // ROUNDS} calls: {growth}", flush=True)
+    return growth
+
+
+@pytest.mark.slow
+def test_changing_lengths(device, monkeypatch, request):
+    # glibc keeps up to 240 kB of freed blocks for each thread, and would count them as in use.
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        growth = pool.submit(growth_over, request.config.getoption("calls"), device).result()
     # Each bound is under what one block, or the smallest allocation, for each call would come to in the quick mode.
     allowed = {"Python blocks": 500, "open files": 0, "mappings": 20, "heap bytes": 30000, "device bytes": 0}
     assert {name: value for name, value in growth.items() if value > allowed[name]} == {}
