@@ -1,8 +1,9 @@
 // The arithmetic between the products of one step of the backward pass, on tiles that have a row for each key.
 //
-// Config: waves, mask_gradient.
+// Config: waves, mask_gradient, compensates_mask.
 #pragma once
 #include "attention/backward_job.h"
+#include "lib/compensated_sum.h"
 
 namespace attention {
 
@@ -73,7 +74,8 @@ template <class C> struct BackwardElements {
       g = p * pk::fma(g, counts, -*statistics.at(delta_row, at.col));
       const Pair here = pair(at);
       if (C::mask_gradient && job.slice == 0 && here.query < job.sequence.queries && here.key < job.sequence.keys)
-        pk::atomic_add(args.mask_gradient.at(job.sequence.number, here.head, here.query, here.key), g);
+        pk::CompensatedSum<C::compensates_mask>::add_atomically(
+            args.mask_gradient.at(job.sequence.number, here.head, here.query, here.key), g);
     });
     if (C::softcap) team.for_each(gradients, slope_of_cap, [](float& g, float slope, pk::Position) { g *= slope; });
   }

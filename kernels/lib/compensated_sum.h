@@ -19,6 +19,15 @@ template <bool Compensates> struct CompensatedSum {
     sum = next;
   }
 
+  // To a sum in global memory. If it compensates, the next float holds what was lost.
+  static PK_DEVICE void add_atomically(float* to, float x) {
+    if (!Compensates) return void(atomic_add(to, x));
+    x = bit_cast<float>(opaque(bit_cast<uint32>(x)));  // never fused, since the atomic addition is not
+    CompensatedSum same = {atomic_add(to, x), 0.0f};
+    same.add(x);
+    atomic_add(to + 1, same.lost);
+  }
+
   PK_DEVICE void scale(float factor) { sum *= factor, lost *= factor; }
 
   // Beside an infinity, what was lost is NaN.

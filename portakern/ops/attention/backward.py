@@ -19,6 +19,8 @@ from portakern.ops.sizes import ceil_div
 from portakern.runtime.kernel import Kernel
 from portakern.runtime.targets import Target
 
+_PLAIN_TERMS = 64  # in one element of a mask's gradient. With more, fp32 results would show the additions' rounding
+
 
 class Saved(NamedTuple):
     """The forward pass's tensors, and the gradients of its results."""
@@ -56,6 +58,9 @@ class Kernels:
         divisors = (parts for parts in range(1, problem.group) if problem.group % parts == 0)
         enough = multiprocessors * (3 if problem.is_uneven else 1.5)
         self.parts = next((parts for parts in divisors if jobs * parts >= enough), problem.group)
+        mask, scores = problem.extras.mask, problem.batch * problem.heads * problem.queries * problem.keys
+        is_long_sum = wants_mask and mask is not None and scores > _PLAIN_TERMS * mask.numel()
+        self.compensates_mask = is_long_sum and problem.dtype == torch.float32 and not repeatable
         self.lists_mask = problem.is_worth_listing and problem.keys > 0
         left, right, top_left = problem.options[:3]
         inwards = right if top_left else left  # a single query stands at one end of the keys
@@ -76,6 +81,7 @@ class Kernels:
             "attention/backward", **self._problem.config(self.lists_mask), **tiles,
             group=self._problem.group, parts=self.parts, for_keys=for_keys, for_queries=for_queries,
             lone_keys=self._lone_keys, mask_gradient=self._wants_mask and for_keys,
+            compensates_mask=self.compensates_mask,
         )  # fmt: skip
 
     def finish(self) -> Kernel:
@@ -98,7 +104,7 @@ def gradients(plan: Plan, saved: Saved, extras: Extras, options: Options, wants_
         dq, dk, _, *rest = gradients(plan, padded, extras, options, wants_mask)
         return [dq, dk, plan.empty(v.shape, v.dtype), *rest]
     repeatable = options.repeatable or torch.are_deterministic_algorithms_enabled()
-    problem, wants_shift = Problem(q, k, v, extras, options), wants_mask and _mask_only_shifts(extras)
+    problem, wants_shift = Problem(q, k, v, extras, options), wants_mask and _mask_only_shifts(saved, extras)
     if tiling.is_too_wide(plan.site.target, problem):
         return _in_padded_floats(plan, saved, extras, options, wants_mask)
     wants_scores = wants_mask and not wants_shift
@@ -113,7 +119,8 @@ def gradients(plan: Plan, saved: Saved, extras: Extras, options: Options, wants_
     d_sinks = None if extras.sinks is None else plan.empty(rows, torch.float32)
     d_mask = None
     if wants_scores and mask is not None:  # where it is broadcast, blocks add to one element in no fixed order
-        d_mask = plan.fill(plan.empty((problem.expanded(mask) if repeatable else mask).shape, torch.float32))
+        shape = (problem.expanded(mask) if repeatable else mask).shape
+        d_mask = plan.fill(plan.empty((*shape, 1 + kernels.compensates_mask), torch.float32))
     statistics = plan.empty((*rows[:2], slots * problem.statistic_rows, tiles.queries), torch.float32)
     query_sums = plan.empty((*rows[:2], slots, tiles.queries * tiles.head_size), torch.float32)
 
@@ -138,10 +145,12 @@ def gradients(plan: Plan, saved: Saved, extras: Extras, options: Options, wants_
         grid=(blocks, tiles.head_size // (tiles.piece or tiles.slice)),
     )  # fmt: skip
 
-    if wants_shift:
+    if wants_shift and d_sinks is not None:  # to raise all keys is to lower the sink
+        d_mask = plan.call(lambda x, by_row: _like(x, -by_row.unsqueeze(-1)), mask, d_sinks)
+    elif wants_shift:
         d_mask = plan.call(lambda x, *given: _like(x, _gradient_of_shift(*given)), mask, saved.lse, saved.lse_gradient)
     elif d_mask is not None:
-        d_mask = plan.call(_like, mask, d_mask)
+        d_mask = plan.call(lambda x, sums: _like(x, _value_of(sums)), mask, d_mask)
     d_sinks = None if d_sinks is None else plan.call(lambda by_row: by_row.sum((0, 2)), d_sinks)
     return [dq, _summed(plan, dk, kernels.parts), _summed(plan, dv, kernels.parts), d_mask, d_sinks]
 
@@ -177,7 +186,7 @@ def _main_pass(
     sections = problem.sections(plan.site, passed_bytes, heads, jobs_per_head, last_rounds=1)
     plan.launch(
         kernels.main(for_keys, for_queries), **tensors, mask_lists=lists, **problem.sequence_arguments(),
-        mask_gradient=None if d_mask is None else problem.expanded(d_mask),
+        mask_gradient=None if d_mask is None else problem.expanded(d_mask[..., 0]),
         **problem.scoring_arguments(bool(tiles.mask_stages)),
         batch=problem.batch, heads=heads, slots=slots, **sections, jobs=problem.batch * heads * jobs_per_head,
     )  # fmt: skip
@@ -188,15 +197,24 @@ def _queries_only_shift(saved: Saved, extras: Extras) -> bool:
     return by_head(saved.k).stride(2) == 0 and extras.sinks is None and saved.lse_gradient is None
 
 
-def _mask_only_shifts(extras: Extras) -> bool:
-    """Whether it is the same for all keys, and so moves the lse and no weight."""
-    return extras.mask is not None and math.prod(extras.mask.shape[-1:]) == 1 and extras.sinks is None
+def _mask_only_shifts(saved: Saved, extras: Extras) -> bool:
+    """Whether it is the same for all keys, and counts only through the lse or only against the sinks.
+
+    With both, their two gradients could cancel.
+    """
+    is_level = extras.mask is not None and math.prod(extras.mask.shape[-1:]) == 1
+    return is_level and (extras.sinks is None or saved.lse_gradient is None)
 
 
 def _gradient_of_shift(lse: torch.Tensor, lse_gradient: torch.Tensor | None) -> torch.Tensor:
     """Such a mask's, as [B, H, Tq, 1]. Summed over the keys, the kernel's would be rounding noise."""
     of_rows = 0 * lse + (0 if lse_gradient is None else lse_gradient)  # a NaN stays one
     return of_rows.masked_fill(lse == -math.inf, 0).unsqueeze(-1)
+
+
+def _value_of(sums: torch.Tensor) -> torch.Tensor:
+    """Each may be followed by what its additions lost, which is NaN beside an infinity."""
+    return sums[..., 0] if sums.shape[-1] == 1 else sums[..., 0] + sums[..., 1].nan_to_num(0)
 
 
 def _like(mask: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
