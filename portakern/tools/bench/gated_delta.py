@@ -6,6 +6,7 @@ import copy
 import functools
 import random
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.functional import logsigmoid, normalize
@@ -99,8 +100,13 @@ def one_token(device: torch.device, B: int, H: int, D: int = 128, dtype: torch.d
 
 
 def layer(device: torch.device, learns: bool, B: int = 1, T: int = 8192, **sizes: int) -> Contest:
-    """One of Qwen3.5-9B's linear-attention layers, in a model that has little else."""
+    """One of Qwen3.5-9B's linear-attention layers, in a model that has little else.
+
+    It is judged beside itself with the rule's twin, since the stock layer may use FLA, which may refuse.
+    """
     import transformers
+
+    from portakern.integrations.transformers import linear_attention
 
     hf.register()
     sizes = {"hidden_size": 4096, "linear_num_key_heads": 16, "linear_num_value_heads": 32} | sizes
@@ -114,21 +120,25 @@ def layer(device: torch.device, learns: bool, B: int = 1, T: int = 8192, **sizes
     )
     with torch.device(device):
         stock = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).requires_grad_(learns)
-    ours, exact = copy.deepcopy(stock), copy.deepcopy(stock).float()
+    ours = copy.deepcopy(stock)
     ours.set_attn_implementation(hf.NAME)
-    x = torch.randn(B, T, config.hidden_size, dtype=torch.bfloat16, device=device)
+    x, upstream = torch.randn(2, B, T, config.hidden_size, dtype=torch.bfloat16, device=device)
 
-    def call(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    def call(model: Any) -> list[torch.Tensor]:
+        """The result, and then the input's gradient, which depends on all of the rule's."""
+        tokens = x.to(model.dtype).detach().requires_grad_(learns)
         out = model(inputs_embeds=tokens, use_cache=False).last_hidden_state
-        if learns:
-            torch.autograd.grad(out, list(model.layers.parameters()), tokens)
-        return out.detach()
+        if not learns:
+            return [out]
+        return [out.detach(), torch.autograd.grad(out, [tokens, *model.layers.parameters()], upstream.to(out))[0]]
 
-    def error(out: torch.Tensor) -> float:
-        start = x[:, :_CHECKED_TOKENS]
-        return error_share(out[:, :_CHECKED_TOKENS], call(exact, start.float()), call(stock, start))
+    with mock.patch.object(linear_attention, "gated_delta_rule", reference.gated_delta_rule):
+        truth, baseline = call(copy.deepcopy(ours).float()), call(ours)
 
-    return Contest(lambda: call(ours, x), {"Transformers": lambda: call(stock, x)}, error)
+    def error(results: list[torch.Tensor]) -> float:
+        return max(map(error_share, results, truth, baseline, (2, 3)))
+
+    return Contest(lambda: call(ours), {"Transformers": lambda: call(stock)}, error)
 
 
 def _row(kind: str, set_up: Any, **sizes: int) -> Row:

@@ -122,6 +122,26 @@ def test_generation_is_checked_and_given_in_tokens_a_second(weights, capsys):
     assert capsys.readouterr().out.count("tokens/s") == 2
 
 
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_qwen_layer_is_judged_without_its_peer(learns, monkeypatch):
+    """FLA, which the stock layer uses if it is installed, refuses its backward pass on some GPUs."""
+    linear_attention = pytest.importorskip("portakern.integrations.transformers.linear_attention")
+    sizes = {"hidden_size": 64, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    contest = gated_delta.layer(CPU, learns, T=70, **sizes)
+    assert contest.error_share(contest.peers["Transformers"]()) <= 1
+
+    def refuse(*_, **__):
+        raise RuntimeError("not on this GPU")
+
+    rule = linear_attention._with_our_rule(refuse)
+    monkeypatch.setattr("transformers.models.qwen3_5.modeling_qwen3_5.torch_chunk_gated_delta_rule", rule)
+    result = measure.measure(measure.Row("layer", "shape", lambda _: contest), CPU)
+    assert (result.wrong, result.skipped_peers) == (None, {"Transformers": "not on this GPU"})
+    *others, last = contest.ours()
+    assert len(others) == learns
+    assert contest.error_share([*others, last * 1.2]) > 1
+
+
 def test_models_are_timed_unless_ops_are_chosen():
     assert command.chosen_rows(None, False) == [row for rows in bench.ROWS.values() for row in rows]
     assert command.chosen_rows(None, True) == bench.ROWS["models"]
