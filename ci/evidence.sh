@@ -22,21 +22,26 @@ if [ "$(cat "$out/origin")" != "$gpu, $code" ]; then
   exit 2
 fi
 
-# A report gets its name only once it is whole and has passed.
-saved() {
-  report=$out/$1.json
+# step FILE COMMAND...: the command writes FILE.part, which gets its name only once it is whole and has passed.
+failed=
+step() {
+  file=$1 start=$(date +%s)
   shift
-  [ ! -e "$report" ] || return 0
-  python -m portakern "$@" --save "$report.part"
-  mv "$report.part" "$report"
+  [ ! -e "$out/$file" ] || return 0
+  if "$@" "$out/$file.part"; then mv "$out/$file.part" "$out/$file"; else failed="$failed $file"; fi
+  echo "evidence.sh: $file took $(($(date +%s) - start)) s." >&2
 }
-printed() {
-  [ ! -e "$out/$1.md" ] || return 0
-  python "$root/ci/$1.py" > "$out/$1.part"
-  mv "$out/$1.part" "$out/$1.md"
+saved() {
+  name=$1
+  shift
+  step "$name.json" python -m portakern "$@" --save
 }
+print_into() { python "$root/ci/$1.py" > "$2"; }
+printed() { step "$1.md" print_into "$1"; }
+stop_if_failed() { [ -z "$failed" ] || { echo "evidence.sh: the manual is unchanged, since these failed:$failed" >&2; exit 1; }; }
 
 saved matrix matrix ${1:+--target gpu}
+stop_if_failed  # wrong kernels are not worth timing
 for op in $(python -c "from portakern.ops import FAMILIES; print(*FAMILIES)"); do
   saved "bench-$op" bench --op "$op"
   # FLA and FA-4 would compile for most shapes, and FLA is the delta rule's only peer.
@@ -46,6 +51,7 @@ saved bench-models bench --models
 printed first_calls
 printed first_generation
 printed delta_rule_errors
+stop_if_failed
 
 python -m portakern matrix --merge "$out/matrix.json" "$@" --page "$root/docs/targets.md"
 python "$root/ci/figures.py" "$out"/bench-*.json --sweep "$out"/sweep-*.json --printed "$out"/*.md
