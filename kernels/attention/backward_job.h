@@ -23,7 +23,7 @@ template <class C> struct BackwardArgs {
     pk::Source<typename C::MaskRing::Tile, 4> staged_mask;
     pk::Tensor<typename C::Element, 4> k_gradient, v_gradient;
     pk::Tensor<float, 4> query_sums;      // [B, H, slots, floats]
-    pk::Tensor<float, 4> mask_gradient;   // [B, H, Tq, Tk], perhaps broadcast
+    pk::Tensor<float, 5> mask_gradient;   // [B, H, Tq, Tk], perhaps broadcast, of a CompensatedSum's one or two floats
     pk::Tensor<const int, 4> mask_lists;  // [B, heads of jobs, kept tiles, list]
     Sequences<C> sequences;
     Scoring<C> scoring;

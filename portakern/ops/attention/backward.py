@@ -186,7 +186,7 @@ def _main_pass(
     sections = problem.sections(plan.site, passed_bytes, heads, jobs_per_head, last_rounds=1)
     plan.launch(
         kernels.main(for_keys, for_queries), **tensors, mask_lists=lists, **problem.sequence_arguments(),
-        mask_gradient=None if d_mask is None else problem.expanded(d_mask[..., 0]),
+        mask_gradient=None if d_mask is None else d_mask.expand(*problem.expanded(d_mask[..., 0]).shape, -1),
         **problem.scoring_arguments(bool(tiles.mask_stages)),
         batch=problem.batch, heads=heads, slots=slots, **sections, jobs=problem.batch * heads * jobs_per_head,
     )  # fmt: skip

@@ -24,6 +24,8 @@ CASES = [
     "attention/views[kind=fused]",
     "attention/empty",
     "attention/random[cache=int8,Tq=1,H=4,Hkv=1,kv_lens=(0,1,300,128),page=16]",  # copies that overlap
+    # Only what a kernel's arguments cover is copied back, and this one is wrong without its sums' corrections.
+    pytest.param("attention/gradients[B=2,Tq=2048,Tk=24,H=4,D=32,mask=float:K,dtype=float32]", marks=pytest.mark.slow),
     "softmax/random[dtype=bfloat16,rows=70,width=255]",
     "softmax/random[dtype=float32,rows=3,width=1025]",
     "softmax/non_finite_rows[dtype=bfloat16,width=77]",
