@@ -56,7 +56,8 @@ class Instance(Kernel):
     def build(self, target: targets.Target | str, compiler: Compiler | None = None) -> Binary:
         chosen = target if isinstance(target, targets.Target) else targets.find(target)
         if self._prelude:
-            chosen = chosen.without_tiles(has_clusters=self.config.get("cluster", 1) > 1)
+            is_emulated = compiler is not None and compiler.platform == "HOST"
+            chosen = chosen.without_tiles(self.config.get("cluster", 1) > 1, is_emulated)
         return super().build(chosen, compiler)
 
 

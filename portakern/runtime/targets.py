@@ -115,11 +115,15 @@ class Target:
         if target.copy != "plain":
             yield replace(target, copy="plain")
 
-    def without_tiles(self, has_clusters: bool) -> Target:
-        """For a kernel that has none, NVIDIA's lowerings are all alike. So they share one quickly made binary."""
-        if self.vendor != "nvidia":
-            return self
-        return replace(self, matrix="mma", copy="plain", cluster_limit=self.cluster_limit if has_clusters else 1)
+    def without_tiles(self, has_clusters: bool, is_emulated: bool) -> Target:
+        """For a kernel that has none, NVIDIA's lowerings are all alike, and so are the emulated ones of a wave size.
+
+        So they share one quickly made binary. The shared limit stays, since the build checks it.
+        """
+        alike = replace(self, copy="plain", cluster_limit=self.cluster_limit if has_clusters else 1)
+        if is_emulated:
+            return replace(alike, matrix="plain", generation=0, chiplets=1, multiplies_bfloat16=True)
+        return replace(alike, matrix="mma") if self.vendor == "nvidia" else self
 
     def macros(self) -> dict[str, int]:
         """What selects this lowering in portakern.h."""
