@@ -27,6 +27,8 @@ def emulations():
         # Softmax itself has no products and no copies, so it is the same code wherever these are the same.
         is_new = shapes.setdefault((target.wave_size, target.cluster_limit, target.shared_limit), name) == name
         for case, first in zip(QUICK, itertools.cycle(FIRST_TARGETS)):
+            if name == "gfx942" and name != first:  # test_sanitizer.py runs every case on it
+                continue
             if is_new or case.op != "softmax" or case in linear_loss.CASES:
                 yield pytest.param(name, case, id=f"{name}-{case.id}", marks=() if name == first else pytest.mark.slow)
 
